@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+# This release's generated code loads on protobuf 5.29 and later.
+PROTOC := .venv/protoc
+
+.PHONY: demo test lint proto
+
+demo: $(INSTALLED)
+	$(BIN)/kvkeeper demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n 2
+
+lint: $(INSTALLED) $(PROTOC)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+	@out=$$(mktemp -d) && $(call generate,$$out) && \
+		diff -r -x '*.proto' -x __pycache__ -x __init__.py -x py.typed -x errors.py -x packed.py \
+			$$out/kvkeeper/v1 proto/kvkeeper/v1 || { echo "Generated code is stale: run make proto"; exit 1; }
+
+proto: $(PROTOC)
+	$(call generate,proto)
+
+generate = PYTHONPATH=$(PROTOC) $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --pyi_out=$(1) proto/kvkeeper/v1/*.proto && \
+	PYTHONPATH=$(PROTOC) $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--grpc_python_out=$(1) proto/kvkeeper/v1/cache.proto proto/kvkeeper/v1/step.proto
+
+$(INSTALLED): pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[hf,dev]'
+	touch $@
+
+$(PROTOC): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ grpcio-tools==1.71.0

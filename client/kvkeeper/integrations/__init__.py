@@ -1,0 +1,1 @@
+"""Engines and libraries on kvkeeper. Each is imported only on use."""

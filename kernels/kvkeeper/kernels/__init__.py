@@ -1,0 +1,1 @@
+"""Pure functions of buffers. They know nothing of gRPC or request ids."""

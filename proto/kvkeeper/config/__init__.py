@@ -1,0 +1,1 @@
+"""What a cache config means: defaults, limits, and where each tensor lies."""

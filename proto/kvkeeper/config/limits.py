@@ -1,0 +1,25 @@
+"""Stated limits, well above real use. Input past one is refused before anything is allocated."""
+
+MAX_MESSAGE_BYTES = 64 << 20
+MAX_ATTACHMENT_BYTES = 16 << 20
+MAX_NAME_BYTES = 256
+"""For cache names, layer names, request ids and fingerprints."""
+
+MAX_CACHES = 64
+MAX_GROUPS = 64
+MAX_LAYERS = 4096
+MAX_BLOCKS = 1 << 26
+MAX_REQUESTS = 1 << 16
+MAX_BATCH_TOKENS = 1 << 22
+MAX_MODEL_LEN = 1 << 26
+MAX_DRAFTS = 64
+MAX_MICRO_BATCHES = 8
+MAX_FRAME_BYTES = 4 << 30
+
+MAX_STEPS_AHEAD = 16
+MAX_WORKERS = 2
+"""Per cache: the one that runs, and a standby."""
+
+HASH_BYTES = 32
+MAX_HASHES_PER_BLOCK = 256
+"""Past this, a block's oldest entry leaves the index."""

@@ -1,0 +1,1 @@
+"""The same-host contract: shared regions, the frame layout and signals."""

@@ -1,0 +1,1 @@
+"""The remote contract: the .proto files, their generated code and their errors."""

@@ -1,0 +1,36 @@
+from kvkeeper.v1 import step_pb2 as _step_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Hello(_message.Message):
+    __slots__ = ("ticket", "join")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    ticket: bytes
+    join: _step_pb2.Join
+    def __init__(self, ticket: _Optional[bytes] = ..., join: _Optional[_Union[_step_pb2.Join, _Mapping]] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("refused", "device", "host_bytes", "device_bytes", "arena_offset", "frames_offset", "host_frames_offset", "host_frame_stride", "frame_layout")
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ARENA_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    HOST_FRAMES_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    HOST_FRAME_STRIDE_FIELD_NUMBER: _ClassVar[int]
+    FRAME_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    refused: _step_pb2.StepRefused
+    device: str
+    host_bytes: int
+    device_bytes: int
+    arena_offset: int
+    frames_offset: int
+    host_frames_offset: int
+    host_frame_stride: int
+    frame_layout: bytes
+    def __init__(self, refused: _Optional[_Union[_step_pb2.StepRefused, _Mapping]] = ..., device: _Optional[str] = ..., host_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., arena_offset: _Optional[int] = ..., frames_offset: _Optional[int] = ..., host_frames_offset: _Optional[int] = ..., host_frame_stride: _Optional[int] = ..., frame_layout: _Optional[bytes] = ...) -> None: ...
