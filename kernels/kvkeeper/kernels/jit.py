@@ -40,6 +40,11 @@ def helper(function: F) -> F:
     return cast(F, numba.njit(error_model="numpy", _nrt=False, **options)(function))
 
 
+def slicer(function: F) -> F:
+    """A `helper` that returns a view of an array, which only inlining can do without counting."""
+    return cast(F, numba.njit(inline="always")(function))
+
+
 def entry(function: F, *examples: object) -> F:
     """Compiles a `jit` function now, and returns a way in that skips Numba's type dispatch.
 
