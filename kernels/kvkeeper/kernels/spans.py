@@ -1,0 +1,76 @@
+"""The frame kernel's work list.
+
+The host decides what each run of a frame must hold, at a cost that follows the number of requests.
+One launch then expands all these spans, for every group and back end. No span reads what another
+writes, so they may run in any order.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvkeeper.kernels.jit import helper
+from kvkeeper.kernels.tables import Int64s, Records, record
+
+# What element i of a span does. Targets count elements of the type written, from the frame's start.
+RAMP32 = 0  # int32[target + i] = start + i * step
+RAMP64 = 1  # int64[target + i] = start + i * step
+SLOTS = 2  # int64[target + i] = the slot of position start + i, or -1 if another rank keeps it
+PAGES = 3  # int32[target + i] = the kernel block at column start + i; 0 outside [low, high)
+COLUMNS = 4  # int32[target + the kernel block at column start + i] = start + i
+APPEND = 5  # the row's entry kept + i = appended block fresh + i; it writes no frame
+
+SPAN = record(
+    op="i4",
+    target="i4",
+    count="i4",
+    start="i4",
+    step="i4",
+    group="i4",
+    row="i4",
+    # A device's table lags by this launch's APPEND spans: entry c of the row is in the table
+    # if c < kept, and is appended block fresh + c - kept otherwise.
+    kept="i4",
+    fresh="i4",
+    low="i4",
+    high="i4",
+)
+
+
+class Spans(NamedTuple):
+    items: Records  # [capacity] SPAN
+    used: Int64s  # [1]
+
+
+def new_spans(capacity: int) -> Spans:
+    return Spans(np.zeros(capacity, SPAN), np.zeros(1, np.int64))
+
+
+@helper
+def add_ramp(spans: Spans, op: int, target: int, count: int, start: int, step: int) -> None:
+    if count > 0:
+        span = spans.items[spans.used[0]]
+        spans.used[0] += 1
+        span.op, span.target, span.count, span.start, span.step = op, target, count, start, step
+
+
+@helper
+def add_lookup(
+    spans: Spans,
+    op: int,
+    target: int,
+    count: int,
+    start: int,
+    group: int,
+    row: int,
+    cell: np.record,
+    low: int,
+    high: int,
+) -> None:
+    """Adds a span that reads a row. `cell` is that row's CELL for the group."""
+    if count > 0:
+        span = spans.items[spans.used[0]]
+        spans.used[0] += 1
+        span.op, span.target, span.count, span.start = op, target, count, start
+        span.group, span.row, span.kept, span.fresh = group, row, cell.kept, cell.fresh
+        span.low, span.high = low, high

@@ -1,0 +1,134 @@
+"""What the server knows of a cache's rows and blocks, as arrays that compiled code can use.
+
+Workers cannot reach any of it, so it is trusted to address memory.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvkeeper.config.geometry import block_span, cp_world, row_width
+from kvkeeper.v1 import config_pb2
+from kvkeeper.v1.config_pb2 import CacheConfig, Group
+
+Int32s: TypeAlias = NDArray[np.int32]
+Int64s: TypeAlias = NDArray[np.int64]
+Records: TypeAlias = NDArray[np.void]
+
+
+def record(**fields: str) -> np.dtype[np.void]:
+    return np.dtype(list(fields.items()), align=True)
+
+
+class Kind(IntEnum):
+    ATTENTION = 0
+    ALIGNED = config_pb2.STATE_MODE_ALIGNED
+    PER_REQUEST = config_pb2.STATE_MODE_PER_REQUEST
+    EXTERNAL = config_pb2.STATE_MODE_EXTERNAL
+
+
+# What a block's bytes are. Positive values stand for the attention groups' dtypes.
+ZEROS, FOREIGN = 0, -1
+UNKNOWN_TOKENS = -1
+
+GROUP = record(
+    kind="i8",
+    block_size="i8",
+    span="i8",  # tokens per block id, over all context-parallel ranks
+    split="i8",  # kernel blocks per block
+    window="i8",  # 0 where no block is ever left behind
+    table_start="i8",
+    width="i8",  # blocks per row
+    content="i8",
+    chunk_size="i8",
+)
+ROW = record(
+    tenant="i8",  # serial of the step that admitted the request; 0 in a free row
+    computed="i8",
+)
+CELL = record(  # one group's part of a row
+    length="i4",
+    kept="i4",  # entries that were there before the step; the rest are in its columns...
+    fresh="i4",  # ...from this index of the appended blocks
+    state_column="i4",  # where the running state is; -1 before there is one
+    accepted="i4",
+)
+BLOCK = record(
+    written_at="i8",  # serial of the last accepted step that writes it
+    claimed_at="i8",  # scratch of the check: the last serial in which a request wrote it...
+    claimed_by="i4",  # ...and that request's row * groups + group
+    state_tokens="i4",  # tokens whose recurrent state it holds
+    prepared_at="i8",  # scratch: twice the last serial that zeroed it, plus 1 if copied to
+    content="i1",
+)
+
+
+class Tables(NamedTuple):
+    groups: Records  # [groups] GROUP
+    rows: Records  # [max_requests] ROW
+    cells: Records  # [max_requests, groups] CELL
+    block_ids: Int32s  # each group's [max_requests, width], end to end
+    pool: Records  # [num_blocks] BLOCK
+    graph_sizes: Int64s
+    max_batch_tokens: int
+    max_model_len: int
+    max_drafts: int
+    moves_state: bool  # whether any group's states are ours to move
+    cp_world: int
+    cp_rank: int
+    cp_interleave: int
+    parts: int
+    decode_threshold: int
+    prefill_threshold: int
+
+
+def kind_of(group: Group) -> Kind:
+    return Kind(group.recurrent.mode) if group.HasField("recurrent") else Kind.ATTENTION
+
+
+def split_of(group: Group) -> int:
+    return group.block_size // (group.attention.kernel_block_size or group.block_size)
+
+
+def table_entries(config: CacheConfig) -> int:
+    return config.max_requests * sum(row_width(config, group) for group in config.groups)
+
+
+def new_tables(config: CacheConfig) -> Tables:
+    dtypes = [group.attention.dtype for group in config.groups]
+    groups = np.zeros(len(config.groups), GROUP)
+    table_start = 0
+    for index, group in enumerate(config.groups):
+        kind = kind_of(group)
+        groups[index] = (
+            kind,
+            group.block_size,
+            block_span(config, group),
+            split_of(group),
+            group.attention.window,
+            table_start,
+            row_width(config, group),
+            1 + dtypes.index(group.attention.dtype) if kind is Kind.ATTENTION else FOREIGN,
+            group.recurrent.chunk_size,
+        )
+        table_start += config.max_requests * row_width(config, group)
+    return Tables(
+        groups=groups,
+        rows=np.zeros(config.max_requests, ROW),
+        cells=np.zeros((config.max_requests, len(groups)), CELL),
+        block_ids=np.zeros(table_start, np.int32),
+        pool=np.zeros(config.num_blocks, BLOCK),
+        graph_sizes=np.array(config.graph_sizes, np.int64),
+        max_batch_tokens=config.max_batch_tokens,
+        max_model_len=config.max_model_len,
+        max_drafts=config.max_drafts,
+        moves_state=bool(np.isin(groups["kind"], (Kind.ALIGNED, Kind.PER_REQUEST)).any()),
+        cp_world=cp_world(config),
+        cp_rank=config.context_parallel.rank,
+        cp_interleave=config.context_parallel.interleave,
+        parts=config.micro_batching.parts,
+        decode_threshold=config.micro_batching.decode_threshold,
+        prefill_threshold=config.micro_batching.prefill_threshold,
+    )
