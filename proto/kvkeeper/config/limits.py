@@ -1,5 +1,7 @@
 """Stated limits, well above real use. Input past one is refused before anything is allocated."""
 
+from kvkeeper.v1.errors import ResourceExhausted
+
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_ATTACHMENT_BYTES = 16 << 20
 MAX_NAME_BYTES = 256
@@ -15,6 +17,16 @@ MAX_MODEL_LEN = 1 << 26
 MAX_DRAFTS = 64
 MAX_MICRO_BATCHES = 8
 MAX_FRAME_BYTES = 4 << 30
+MAX_ARENA_BYTES = 1 << 44
+MAX_GRAPH_SIZES = 4096
+MAX_CONTEXT_RANKS = 1024
+MAX_KERNEL_BLOCKS = (1 << 31) - 1
+"""Block tables are int32."""
+MAX_STATES = 8
+"""Per recurrent layer."""
+MAX_AXES = 8
+MAX_BLOCK_PIECES = 1 << 17
+"""Separate runs of bytes in one block, over all views."""
 
 MAX_STEPS_AHEAD = 16
 MAX_WORKERS = 2
@@ -23,3 +35,10 @@ MAX_WORKERS = 2
 HASH_BYTES = 32
 MAX_HASHES_PER_BLOCK = 256
 """Past this, a block's oldest entry leaves the index."""
+
+
+def check_limit(what: str, value: int, limit: str) -> None:
+    """Refuse a value past the limit of that name."""
+    most = globals()[limit]
+    if value > most:
+        raise ResourceExhausted(f"{what} is {value}, past the limit {limit} = {most}")
