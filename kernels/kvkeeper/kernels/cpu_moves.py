@@ -1,0 +1,134 @@
+"""Moves on the CPU: one compiled call, shared among threads when there is much to copy."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from kvkeeper.kernels import moves as m
+from kvkeeper.kernels.jit import entry, helper, jit
+from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument
+
+_TILE_BYTES = 256 << 10
+_BYTES_PER_THREAD = 2 << 20
+"""Less than this is copied before another thread has woken up."""
+_MAX_THREADS = 8
+"""Enough to fill a socket's memory bandwidth."""
+
+_tile_source = helper(m.tile_source)
+_tile_shift = helper(m.tile_shift)
+_row_address = helper(m.row_address)
+
+
+class CpuMover:
+    """Runs moves in `arena`, for one caller at a time."""
+
+    def __init__(self, arena: NDArray[np.uint8], sets: m.Sets) -> None:
+        if not (arena.flags.c_contiguous and arena.flags.writeable):
+            raise InvalidArgument("the arena must be contiguous and writable")
+        self.table = m.MoveTable(sets, arena.nbytes, _TILE_BYTES)
+        self._arena: NDArray[np.uint8] | None = arena
+        self._addresses = (arena.ctypes.data, self.table.tiles, self.table.set_starts)
+        self._move = entry(_move, *self._addresses, m.NO_MOVES, 0, 1)
+        self._threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+        self._pool = ThreadPoolExecutor(self._threads, "kvkeeper-move")
+
+    def run(self, moves: m.Moves) -> int:
+        """Returns once the bytes have moved, with their number."""
+        arena = self._arena  # Keeps it mapped until the end of this call.
+        if arena is None:
+            raise FailedPrecondition("the mover is closed")
+        total = m.bytes_moved(self.table, moves)
+        parts = min(total // _BYTES_PER_THREAD, self._threads)
+        if parts <= 1:
+            self._move(*self._addresses, moves, 0, 1)
+            return total
+        others = []
+        try:
+            for part in range(1, parts):
+                others.append(self._pool.submit(self._move, *self._addresses, moves, part, parts))
+            self._move(*self._addresses, moves, 0, parts)
+        finally:
+            wait(others)
+        return total
+
+    def close(self) -> None:
+        """Ends the threads, and lets go of the arena."""
+        self._arena = None
+        self._pool.shutdown()
+
+
+@jit
+def _move(
+    arena: int,  # its address
+    tiles: NDArray[np.int64],  # [tiles, TILE_COLUMNS]
+    set_starts: NDArray[np.int64],  # [sets + 1]
+    moves: m.Moves,  # [moves, MOVE_COLUMNS]
+    part: int,
+    parts: int,
+) -> None:
+    for i in range(len(moves)):
+        first = set_starts[moves[i, m.SET]]
+        count = set_starts[moves[i, m.SET] + 1] - first
+        share = (part + i) % parts  # Rotates, so that sets of few tiles are shared evenly too.
+        for t in range(first + count * share // parts, first + count * (share + 1) // parts):
+            is_window = tiles[t, m.IS_WINDOW]
+            source = _tile_source(is_window, moves[i, m.SOURCE], moves[i, m.TEMPORAL_SOURCE])
+            shift = _tile_shift(is_window, moves[i, m.SOURCE], moves[i, m.SHIFT])
+            if source != moves[i, m.TARGET] or shift:
+                _move_tile(arena, tiles, t, source, moves[i, m.TARGET], shift)
+
+
+@helper
+def _move_tile(
+    arena: int, tiles: NDArray[np.int64], t: int, source: int, target: int, shift: int
+) -> None:
+    start, block_stride = arena + tiles[t, m.OFFSET], tiles[t, m.BLOCK_STRIDE]
+    cell_bytes, lanes, rows = tiles[t, m.CELL_BYTES], tiles[t, m.LANES], tiles[t, m.ROWS]
+    lane_stride, row_stride = tiles[t, m.LANE_STRIDE], tiles[t, m.ROW_STRIDE]
+    if tiles[t, m.RUN_BYTES] and not shift:
+        cell_bytes, lanes, rows = tiles[t, m.RUN_BYTES], 1, 1
+    # Rows go in rising order, so a shift within a block reads each one before writing it.
+    for row in range(rows - shift):
+        to = _row_address(start, target, block_stride, row, row_stride)
+        origin = _row_address(start, source, block_stride, row + shift, row_stride)
+        if source < 0:
+            for lane in range(lanes):
+                _memzero(to + lane * lane_stride, cell_bytes)
+        # A transposed window's cell is one element; a constant size makes its copy one instruction.
+        elif cell_bytes == 2:
+            _copy_lanes(to, origin, lanes, lane_stride, 2)
+        elif cell_bytes == 4:
+            _copy_lanes(to, origin, lanes, lane_stride, 4)
+        else:
+            _copy_lanes(to, origin, lanes, lane_stride, cell_bytes)
+
+
+@helper
+def _copy_lanes(to: int, origin: int, lanes: int, lane_stride: int, cell_bytes: int) -> None:
+    for lane in range(lanes):
+        _memmove(to + lane * lane_stride, origin + lane * lane_stride, cell_bytes)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _memmove(_typing: Any, to: Any, origin: Any, nbytes: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        to, origin = (builder.inttoptr(value, cgutils.voidptr_t) for value in values[:2])
+        cgutils.raw_memmove(builder, to, origin, values[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _memzero(_typing: Any, to: Any, nbytes: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        to = builder.inttoptr(values[0], cgutils.voidptr_t)
+        cgutils.memset(builder, to, values[1], ir.IntType(8)(0))
+
+    return types.void(types.int64, types.int64), emit

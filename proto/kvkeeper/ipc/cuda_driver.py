@@ -1,0 +1,101 @@
+"""The CUDA driver: calls that raise, GPUs by UUID, and a context for whichever thread calls."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from cuda.bindings import driver
+
+from kvkeeper.v1.errors import FailedPrecondition, KvkeeperError, ResourceExhausted
+
+
+def call(function: Callable[..., Any], *arguments: object) -> Any:
+    """Calls the driver, and returns its result, or a list if it has several."""
+    status, *results = function(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        is_full = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        kind = ResourceExhausted if is_full else KvkeeperError
+        raise kind(f"{function.__name__} failed: {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+class Gpu(NamedTuple):
+    ordinal: int
+    """Its number in this process, for the driver and for torch. Other processes may differ."""
+    uuid: str
+    """In the form that nvidia-smi prints: GPU-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx."""
+    model: str
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Runs the calling thread in the GPU's primary context, which torch and Triton use too."""
+        call(driver.cuCtxPushCurrent, _primary_context(self.ordinal))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def free_bytes(self) -> int:
+        with self.current():
+            free, _ = call(driver.cuMemGetInfo)
+        return int(free)
+
+    def shares_descriptors(self) -> bool:
+        """Whether its memory can be exported as a file descriptor."""
+        attribute = driver.CUdevice_attribute
+        needs = (
+            attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+            attribute.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+        )
+        device = call(driver.cuDeviceGet, self.ordinal)
+        return all(call(driver.cuDeviceGetAttribute, need, device) for need in needs)
+
+
+@cache
+def visible_gpus() -> tuple[Gpu, ...]:
+    """This process's GPUs, at least one. Makes no context, so it costs no GPU memory."""
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise FailedPrecondition("no CUDA driver can be loaded") from error
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise FailedPrecondition(f"the CUDA driver reports {status.name}")
+    count = call(driver.cuDeviceGetCount)
+    if count == 0:
+        raise FailedPrecondition("the CUDA driver has no device")
+    return tuple(map(_describe, range(count)))
+
+
+def find_gpu(uuid: str) -> Gpu:
+    try:
+        gpus = visible_gpus()
+    except FailedPrecondition as error:
+        raise FailedPrecondition(f"this process cannot see {uuid!r}: {error}") from error
+    for gpu in gpus:
+        if _digits(gpu.uuid) == _digits(uuid):
+            return gpu
+    raise FailedPrecondition(
+        f"this process cannot see {uuid!r}, only {', '.join(gpu.uuid for gpu in gpus)}: "
+        "check CUDA_VISIBLE_DEVICES and the GPUs given to its container"
+    )
+
+
+def _digits(uuid: str) -> str:
+    return uuid.lower().removeprefix("gpu-").removeprefix("mig-")
+
+
+def _describe(ordinal: int) -> Gpu:
+    device = call(driver.cuDeviceGet, ordinal)
+    # Before CUDA 13, only the second version tells the instances of a partitioned GPU apart.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)
+    uuid = UUID(bytes=call(get_uuid, device).bytes)
+    model = call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+    return Gpu(ordinal, f"GPU-{uuid}", model)
+
+
+@cache
+def _primary_context(ordinal: int) -> Any:
+    """Kept for the life of the process: mappings and loaded kernels would go with it."""
+    return call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, ordinal))
