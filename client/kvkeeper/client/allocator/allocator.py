@@ -1,0 +1,229 @@
+"""Turns a scheduler's decisions into steps, and follows the steps until they are answered."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from kvkeeper.client.allocator.allocation import Allocation
+from kvkeeper.client.allocator.prefix import Prefix
+from kvkeeper.client.allocator.rows import Rows
+from kvkeeper.client.step import IndexEntry, Step, StepResult
+from kvkeeper.v1.config_pb2 import CacheConfig
+from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument
+
+
+@dataclass(slots=True)
+class _Plan:
+    """One step, while it is put together and until it is answered."""
+
+    turns: dict[Allocation, tuple[int, int]] = field(default_factory=dict)
+    """Tokens and drafts."""
+    blocks: dict[str, list[list[int]]] = field(default_factory=dict)
+    release: list[str] = field(default_factory=list)
+    entries: list[tuple[Allocation, list[IndexEntry]]] = field(default_factory=list)
+
+
+class Allocator:
+    """Picks the blocks of one cache. It is not thread-safe.
+
+    For each step: `open`, `schedule` and `release` requests, and submit `step()`. Hand each
+    result to `complete`, in order, and each `EpochEnded` to `recover`.
+    """
+
+    def __init__(
+        self,
+        config: CacheConfig,
+        index: Iterable[IndexEntry] = (),
+        live: Iterable[str] = (),
+        *,
+        lookahead: int = 0,
+    ) -> None:
+        """Starts warm from a resolved config's `index`. The first step releases `live`."""
+        self._rows = Rows(config, lookahead)
+        self._rows.trust_only(index)
+        self._fingerprint = config.model_fingerprint
+        self._max_drafts = config.max_drafts
+        self._lookahead = lookahead
+        self._open: dict[str, Allocation] = {}
+        self._next = _Plan(release=list(live))
+        self._in_flight: deque[_Plan] = deque()
+        self._answered = 0
+
+    @property
+    def free_blocks(self) -> int:
+        """Blocks that no request holds, cached or not."""
+        return self._rows.pool.num_free
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `step()` has anything to tell the server."""
+        return bool(self._next.turns or self._next.release or self._next.entries)
+
+    def peak_blocks(self, length: int, chunk: int) -> int:
+        """Blocks that are enough to compute `length` tokens, in steps of at most `chunk`."""
+        return sum(rule.peak_blocks(length, chunk) for rule in self._rows.rules)
+
+    def prefix(self, tokens: list[int], salt: bytes = b"") -> Prefix:
+        """Wraps a request's growing token list. Only requests with equal salt share blocks."""
+        return Prefix(tokens, self._rows.unit, self._fingerprint, salt)
+
+    def open(self, request_id: str, prefix: Prefix) -> Allocation:
+        """Holds the longest cached prefix for a request. Its first turn admits it."""
+        if request_id in self._open:
+            raise InvalidArgument(f"request {request_id!r} is open already")
+        allocation = Allocation(request_id, prefix, self._rows.hold_hit(prefix))
+        self._open[request_id] = allocation
+        return allocation
+
+    def chunk(self, allocation: Allocation, budget: int) -> int:
+        """How many of the request's known tokens to run next, so that its states can be cached."""
+        start, known = allocation.low, len(allocation.prefix.tokens)
+        end = min(known, start + budget)
+        if self._rows.recurrent and self._rows.caching:
+            alignment = self._rows.alignment
+            # The last boundary is the one that the same prompt can hit again.
+            stops = (allocation.shared, min(end, known - 1) // alignment * alignment)
+            end = min([end, *(stop for stop in stops if stop > start)])
+        return max(end - start, 0)
+
+    def schedule(self, allocation: Allocation, tokens: int, drafts: int = 0) -> bool:
+        """Gives a request its turn in the next step. False, and no change, if blocks are short."""
+        plan = self._next
+        if drafts or tokens < 1 or allocation.released or allocation in plan.turns:
+            self._check_turn(allocation, tokens, drafts)
+        if allocation.high + tokens > allocation.capacity:
+            appended = self._rows.grow(allocation, tokens, drafts)
+            if appended is None:
+                return False
+            plan.blocks[allocation.id] = appended
+        plan.turns[allocation] = tokens, drafts
+        allocation.low += tokens - drafts
+        allocation.high += tokens
+        return True
+
+    def release(self, allocation: Allocation) -> None:
+        """Ends a finished or preempted request, at any time. Its cached blocks stay for reuse."""
+        if allocation.released:
+            return
+        allocation.released = True
+        del self._open[allocation.id]
+        self._next.turns.pop(allocation, None)
+        self._next.blocks.pop(allocation.id, None)
+        if allocation.admitted_in is not None:
+            self._next.release.append(allocation.id)
+        self._rows.drop(allocation)
+
+    def step(self) -> Step:
+        """All that was decided since the last step. Submit it before any later one."""
+        plan, rows = self._next, self._rows
+        # A block may have been evicted since it was recorded, to be written by this very step.
+        publish = [e for _, late in plan.entries for e in late if rows.pool.entry(e.block) is e]
+        tokens, drafts, admit = {}, {}, {}
+        unit = rows.unit
+        for allocation, (count, drafted) in plan.turns.items():
+            tokens[allocation.id] = count
+            if drafted:
+                drafts[allocation.id] = drafted
+            if allocation.admitted_in is None:
+                allocation.admitted_in = self._answered + len(self._in_flight)
+                admit[allocation.id] = allocation.computed
+                plan.blocks[allocation.id] = [row.copy() for row in allocation.rows]
+            # Recorded only now, so that no request hits a block that its own step writes.
+            if allocation.low >= allocation.published + unit and rows.caching:
+                low, high = allocation.low, allocation.high
+                state_at = rows.state_left(low, high) if high - low == drafted else 0
+                early = rows.record(allocation, low, state_at if state_at == low else 0)
+                plan.entries.append((allocation, early))
+                publish += early
+        self._in_flight.append(plan)
+        self._next = _Plan()
+        return Step(
+            tokens,
+            admit,
+            plan.blocks,
+            plan.release,
+            drafts,
+            lookahead=self._lookahead,
+            publish=publish,
+        )
+
+    def complete(self, result: StepResult) -> None:
+        """Takes the oldest unanswered step's result. Append its samples to the tokens first."""
+        if not self._in_flight:
+            raise FailedPrecondition("no step is waiting for a result")
+        self._answered += 1
+        for allocation, (tokens, drafts) in self._in_flight.popleft().turns.items():
+            kept = 0
+            if drafts:
+                kept = result.accepted[allocation.id] - 1
+                allocation.low += kept
+                allocation.high -= drafts - kept
+            allocation.computed += tokens - drafts + kept
+            if allocation.computed >= allocation.next_review and not allocation.released:
+                self._review(allocation, kept)
+
+    def recover(
+        self, safe_tokens: Mapping[str, int], index: Iterable[IndexEntry]
+    ) -> list[Allocation]:
+        """Fails every unanswered step. Give it the index as read after the epoch ended.
+
+        Each open request stays open, and goes on from its `computed`. Those returned have
+        lost their own blocks, and have a new prefix hit.
+        """
+        rows = self._rows
+        unsent = self._entries_that_survive(safe_tokens)
+        restarted = []
+        for allocation in self._open.values():
+            safe = safe_tokens.get(allocation.id, 0)
+            if not rows.recurrent and self._is_answered(allocation) and safe >= allocation.computed:
+                rows.rewind(allocation)
+            else:
+                rows.drop(allocation)
+                restarted.append(allocation)
+            allocation.admitted_in = None
+        rows.trust_only([*index, *(entry for _, entries in unsent for entry in entries)])
+        # Every hit is held before any block is handed out again.
+        for allocation in restarted:
+            allocation.restart(rows.hold_hit(allocation.prefix))
+        self._in_flight.clear()
+        self._next = _Plan(entries=unsent)
+        return restarted
+
+    def _review(self, allocation: Allocation, kept: int) -> None:
+        rows, computed = self._rows, allocation.computed
+        if rows.caching:
+            late = rows.record(allocation, computed, rows.state_left(computed - kept, computed))
+            if late:
+                self._next.entries.append((allocation, late))
+        rows.trim(allocation)
+
+    def _is_answered(self, allocation: Allocation) -> bool:
+        return allocation.admitted_in is not None and allocation.admitted_in < self._answered
+
+    def _entries_that_survive(
+        self, safe_tokens: Mapping[str, int]
+    ) -> list[tuple[Allocation, list[IndexEntry]]]:
+        """Entries for answered work that the server has not indexed, since their step failed."""
+        survivors, entry_of = [], self._rows.pool.entry
+        for plan in (*self._in_flight, self._next):
+            for allocation, entries in plan.entries:
+                safe = min(allocation.computed, safe_tokens.get(allocation.id, 0))
+                kept = [e for e in entries if e.num_tokens <= safe and entry_of(e.block) is e]
+                if kept:
+                    survivors.append((allocation, kept))
+        return survivors
+
+    def _check_turn(self, allocation: Allocation, tokens: int, drafts: int) -> None:
+        if allocation.released:
+            problem = "has been released"
+        elif allocation in self._next.turns:
+            problem = "has a turn in this step already"
+        elif not 0 <= drafts <= self._max_drafts:
+            problem = f"has {drafts} drafts, outside 0 to max_drafts = {self._max_drafts}"
+        elif tokens <= drafts:
+            problem = f"has {tokens} tokens, which must be more than its {drafts} drafts"
+        elif self._rows.recurrent and (tokens > drafts + 1 or not allocation.low):
+            problem = "has drafts on a prefill, which recurrent state cannot undo"
+        else:
+            return
+        raise InvalidArgument(f"request {allocation.id!r} {problem}")

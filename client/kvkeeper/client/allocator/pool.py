@@ -1,0 +1,104 @@
+"""The blocks of one cache: who holds them, and which prefix each one ends."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from kvkeeper.client.step import IndexEntry
+
+
+class BlockPool:
+    """Hands out blank blocks first, then the cached block that has been idle the longest."""
+
+    def __init__(self, num_blocks: int, num_groups: int) -> None:
+        self.cached: list[dict[bytes, int]] = [{} for _ in range(num_groups)]
+        """For each group, a block with each hash. Read only."""
+        self._holders = [0] * num_blocks
+        self._entries: list[IndexEntry | None] = [None] * num_blocks
+        # Requests that compute one prefix side by side each get a block with its hash.
+        self._twins: list[dict[bytes, list[int]]] = [{} for _ in range(num_groups)]
+        self._blank = list(range(num_blocks - 1, 0, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def take(self, count: int) -> list[int]:
+        """`count` blocks to write, of no more than `num_free`."""
+        blank, holders = self._blank, self._holders
+        split = max(len(blank) - count, 0)
+        blocks = blank[split:][::-1]
+        del blank[split:]
+        if len(blocks) < count:
+            oldest = self._idle.popitem
+            evicted = [oldest(False)[0] for _ in range(count - len(blocks))]
+            self._unlist(evicted)
+            blocks += evicted
+        for block in blocks:
+            holders[block] = 1
+        return blocks
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Holds cached blocks for one more request."""
+        holders, idle = self._holders, self._idle
+        for block in blocks:
+            if not holders[block]:
+                del idle[block]
+            holders[block] += 1
+
+    def give_back(self, blocks: list[int]) -> None:
+        """Lets go of a run of a row. Its end goes first, being of no use without its start."""
+        holders, entries, idle = self._holders, self._entries, self._idle
+        for block in filter(None, reversed(blocks)):
+            holders[block] = left = holders[block] - 1
+            if left:
+                continue
+            if entries[block] is None:
+                self._blank.append(block)
+            else:
+                idle[block] = None
+
+    def record(self, entries: Iterable[IndexEntry]) -> None:
+        """Makes held blocks available for prefix hits."""
+        cached, listed = self.cached, self._entries
+        for entry in entries:
+            group, block, _, key = entry
+            listed[block] = entry
+            if cached[group].setdefault(key, block) != block:
+                self._twins[group].setdefault(key, []).append(block)
+
+    def entry(self, block: int) -> IndexEntry | None:
+        return self._entries[block]
+
+    def replace_entries(self, entries: Iterable[IndexEntry]) -> None:
+        """Trusts only these, given oldest first. Blocks that stay cached keep their age."""
+        listed, holders = self._entries, self._holders
+        trusted = {entry.block: entry for entry in entries}
+        stale = [e.block for e in filter(None, listed) if trusted.get(e.block) != e]
+        self._unlist(stale)
+        for block in stale:
+            if not holders[block]:
+                del self._idle[block]
+                self._blank.append(block)
+        added = [entry for block, entry in trusted.items() if listed[block] is None]
+        self.record(added)
+        self._idle.update((entry.block, None) for entry in added if not holders[entry.block])
+        self._blank = [block for block in self._blank if listed[block] is None]
+
+    def _unlist(self, blocks: list[int]) -> None:
+        listed, cached, all_twins = self._entries, self.cached, self._twins
+        for block in blocks:
+            entry = listed[block]
+            assert entry is not None
+            group, _, _, key = entry
+            listed[block] = None
+            if key not in all_twins[group]:
+                del cached[group][key]
+                continue
+            twins = all_twins[group][key]
+            if cached[group][key] == block:
+                cached[group][key] = twins.pop()
+            else:
+                twins.remove(block)
+            if not twins:
+                del all_twins[group][key]

@@ -1,0 +1,43 @@
+"""An engine's scheduler loop, recovery included."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from kvkeeper.client.batcher.batcher import Batcher
+from kvkeeper.client.batcher.request import Output, Work
+from kvkeeper.client.step import EpochEnded
+
+if TYPE_CHECKING:
+    from kvkeeper.client import Pending, Scheduler
+
+
+def drive(
+    batcher: Batcher,
+    scheduler: "Scheduler",
+    encode: Callable[[list[Work]], bytes],
+    decode: Callable[[bytes], Sequence[Sequence[int]]],
+    *,
+    ahead: int = 0,
+) -> Iterator[list[Output]]:
+    """Runs steps until none is left, and yields what each has added. Exhaust it.
+
+    `encode` makes a step's attachment, and `decode` reads the samples from the worker's.
+    Up to `ahead` steps queue behind the one that runs. Requests may be added, paused and
+    aborted at any yield.
+    """
+    pending: deque[tuple[Pending, bool]] = deque()
+    while True:
+        try:
+            while len(pending) <= ahead and (batch := batcher.schedule()):
+                step = batch.step._replace(attachment=encode(batch.work))
+                pending.append((scheduler.submit(step), bool(batch.work)))
+            if not pending:
+                return
+            answer, reaches_worker = pending.popleft()
+            result = answer.result()
+        except EpochEnded as ended:
+            pending.clear()
+            batcher.recover(ended.safe_tokens, scheduler.index())
+        else:
+            yield batcher.complete(result, decode(result.attachment) if reaches_worker else [])
