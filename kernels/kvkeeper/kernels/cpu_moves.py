@@ -2,16 +2,12 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from kvkeeper.kernels import moves as m
+from kvkeeper.kernels.cpu_bytes import memmove, stream, zero
 from kvkeeper.kernels.jit import entry, helper, jit
 from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument
 
@@ -20,6 +16,9 @@ _BYTES_PER_THREAD = 2 << 20
 """Less than this is copied before another thread has woken up."""
 _MAX_THREADS = 8
 """Enough to fill a socket's memory bandwidth."""
+_STREAM_FROM_BYTES = 16 << 20
+"""A call this large would not stay in the processor's caches, so its long cells bypass them."""
+_LONG_CELL_BYTES = 8 << 10
 
 _tile_source = helper(m.tile_source)
 _tile_shift = helper(m.tile_shift)
@@ -35,7 +34,7 @@ class CpuMover:
         self.table = m.MoveTable(sets, arena.nbytes, _TILE_BYTES)
         self._arena: NDArray[np.uint8] | None = arena
         self._addresses = (arena.ctypes.data, self.table.tiles, self.table.set_starts)
-        self._move = entry(_move, *self._addresses, m.NO_MOVES, 0, 1)
+        self._move = entry(_move, *self._addresses, m.NO_MOVES, False, 0, 1)
         self._threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
         self._pool = ThreadPoolExecutor(self._threads, "kvkeeper-move")
 
@@ -46,14 +45,15 @@ class CpuMover:
             raise FailedPrecondition("the mover is closed")
         total = m.bytes_moved(self.table, moves)
         parts = min(total // _BYTES_PER_THREAD, self._threads)
+        work = (*self._addresses, moves, total >= _STREAM_FROM_BYTES)
         if parts <= 1:
-            self._move(*self._addresses, moves, 0, 1)
+            self._move(*work, 0, 1)
             return total
         others = []
         try:
             for part in range(1, parts):
-                others.append(self._pool.submit(self._move, *self._addresses, moves, part, parts))
-            self._move(*self._addresses, moves, 0, parts)
+                others.append(self._pool.submit(self._move, *work, part, parts))
+            self._move(*work, 0, parts)
         finally:
             wait(others)
         return total
@@ -70,6 +70,7 @@ def _move(
     tiles: NDArray[np.int64],  # [tiles, TILE_COLUMNS]
     set_starts: NDArray[np.int64],  # [sets + 1]
     moves: m.Moves,  # [moves, MOVE_COLUMNS]
+    streams: bool,
     part: int,
     parts: int,
 ) -> None:
@@ -82,12 +83,18 @@ def _move(
             source = _tile_source(is_window, moves[i, m.SOURCE], moves[i, m.TEMPORAL_SOURCE])
             shift = _tile_shift(is_window, moves[i, m.SOURCE], moves[i, m.SHIFT])
             if source != moves[i, m.TARGET] or shift:
-                _move_tile(arena, tiles, t, source, moves[i, m.TARGET], shift)
+                _move_tile(arena, tiles, t, source, moves[i, m.TARGET], shift, streams)
 
 
 @helper
 def _move_tile(
-    arena: int, tiles: NDArray[np.int64], t: int, source: int, target: int, shift: int
+    arena: int,
+    tiles: NDArray[np.int64],
+    t: int,
+    source: int,
+    target: int,
+    shift: int,
+    streams: bool,
 ) -> None:
     start, block_stride = arena + tiles[t, m.OFFSET], tiles[t, m.BLOCK_STRIDE]
     cell_bytes, lanes, rows = tiles[t, m.CELL_BYTES], tiles[t, m.LANES], tiles[t, m.ROWS]
@@ -100,7 +107,10 @@ def _move_tile(
         origin = _row_address(start, source, block_stride, row + shift, row_stride)
         if source < 0:
             for lane in range(lanes):
-                _memzero(to + lane * lane_stride, cell_bytes)
+                zero(to + lane * lane_stride, cell_bytes)
+        elif streams and cell_bytes >= _LONG_CELL_BYTES:
+            for lane in range(lanes):
+                stream(to + lane * lane_stride, origin + lane * lane_stride, cell_bytes)
         # A transposed window's cell is one element; a constant size makes its copy one instruction.
         elif cell_bytes == 2:
             _copy_lanes(to, origin, lanes, lane_stride, 2)
@@ -113,22 +123,4 @@ def _move_tile(
 @helper
 def _copy_lanes(to: int, origin: int, lanes: int, lane_stride: int, cell_bytes: int) -> None:
     for lane in range(lanes):
-        _memmove(to + lane * lane_stride, origin + lane * lane_stride, cell_bytes)
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _memmove(_typing: Any, to: Any, origin: Any, nbytes: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        to, origin = (builder.inttoptr(value, cgutils.voidptr_t) for value in values[:2])
-        cgutils.raw_memmove(builder, to, origin, values[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), emit
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _memzero(_typing: Any, to: Any, nbytes: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        to = builder.inttoptr(values[0], cgutils.voidptr_t)
-        cgutils.memset(builder, to, values[1], ir.IntType(8)(0))
-
-    return types.void(types.int64, types.int64), emit
+        memmove(to + lane * lane_stride, origin + lane * lane_stride, cell_bytes)

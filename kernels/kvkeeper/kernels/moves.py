@@ -5,14 +5,13 @@ Moves are the rows of a C-contiguous int32 array. Each acts on one set of segmen
 - `SOURCE` below 0 zeroes block `TARGET`.
 - A window's rows from `SHIFT` on go from block `SOURCE` to rows 0.. of `TARGET`, as with memmove.
   The target's last `SHIFT` rows stay as they are.
-- Any other segment goes whole from block `TEMPORAL_SOURCE` to `TARGET`.
+- int other segment goes whole from block `TEMPORAL_SOURCE` to `TARGET`.
 
 No move of a call may read or write what another one writes.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,16 +45,16 @@ Moves = NDArray[np.int32]
 Sets = Sequence[Sequence[Segment]]
 
 
-def tile_source(is_window: Any, source: Any, temporal_source: Any) -> Any:
+def tile_source(is_window: int, source: int, temporal_source: int) -> int:
     """The block that a tile is read from; below 0 for zeros."""
     return source + (1 - is_window) * (source >= 0) * (temporal_source - source)
 
 
-def tile_shift(is_window: Any, source: Any, shift: Any) -> Any:
+def tile_shift(is_window: int, source: int, shift: int) -> int:
     return is_window * (source >= 0) * shift
 
 
-def row_address(offset: Any, block: Any, block_stride: Any, row: Any, row_stride: Any) -> Any:
+def row_address(offset: int, block: int, block_stride: int, row: int, row_stride: int) -> int:
     """In 64 bits, since the strides are."""
     return offset + block * block_stride + row * row_stride
 
