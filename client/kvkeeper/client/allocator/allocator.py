@@ -170,12 +170,11 @@ class Allocator:
         Each open request stays open, and goes on from its `computed`. Those returned have
         lost their own blocks, and have a new prefix hit.
         """
-        rows = self._rows
-        unsent = self._entries_that_survive(safe_tokens)
+        rows, index = self._rows, list(index)
+        unsent = self._entries_that_survive(safe_tokens, bool(index))
         restarted = []
         for allocation in self._open.values():
-            safe = safe_tokens.get(allocation.id, 0)
-            if not rows.recurrent and self._is_answered(allocation) and safe >= allocation.computed:
+            if self._is_intact(allocation, safe_tokens.get(allocation.id, 0)):
                 rows.rewind(allocation)
             else:
                 rows.drop(allocation)
@@ -197,19 +196,25 @@ class Allocator:
                 self._next.entries.append((allocation, late))
         rows.trim(allocation)
 
-    def _is_answered(self, allocation: Allocation) -> bool:
-        return allocation.admitted_in is not None and allocation.admitted_in < self._answered
+    def _is_intact(self, allocation: Allocation, safe: int) -> bool:
+        # Until its admission is answered, the server's count may be about other blocks.
+        if allocation.admitted_in is None or allocation.admitted_in >= self._answered:
+            return False
+        return safe == allocation.computed or (
+            safe > allocation.computed and not self._rows.recurrent
+        )
 
     def _entries_that_survive(
-        self, safe_tokens: Mapping[str, int]
+        self, safe_tokens: Mapping[str, int], index_survives: bool
     ) -> list[tuple[Allocation, list[IndexEntry]]]:
         """Entries for answered work that the server has not indexed, since their step failed."""
         survivors, entry_of = [], self._rows.pool.entry
         for plan in (*self._in_flight, self._next):
             for allocation, entries in plan.entries:
-                safe = min(allocation.computed, safe_tokens.get(allocation.id, 0))
-                kept = [e for e in entries if e.num_tokens <= safe and entry_of(e.block) is e]
-                if kept:
+                sound = allocation.computed
+                if not index_survives:  # The memory itself may be new.
+                    sound = min(sound, safe_tokens.get(allocation.id, 0))
+                if kept := [e for e in entries if e.num_tokens <= sound and entry_of(e.block) is e]:
                     survivors.append((allocation, kept))
         return survivors
 

@@ -28,6 +28,8 @@ def find_hit(pool: BlockPool, rules: Sequence[GroupRule], prefix: Prefix, alignm
             runs[rule.index] = run = [cached[key] for key in takewhile(cached.__contains__, hashes)]
             length = len(run) * rule.span // alignment * alignment
     shared = length if runs else 0
+    if not length:
+        return Hit(0, [[] for _ in rules], 0)
 
     # A shorter hit needs other blocks of a window, so go round until all groups agree.
     windowed = [rule for rule in rules if rule.window]

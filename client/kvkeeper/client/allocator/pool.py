@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import repeat
 
 from kvkeeper.client.step import IndexEntry
 
@@ -26,12 +27,11 @@ class BlockPool:
     def take(self, count: int) -> list[int]:
         """`count` blocks to write, of no more than `num_free`."""
         blank, holders = self._blank, self._holders
-        split = max(len(blank) - count, 0)
-        blocks = blank[split:][::-1]
-        del blank[split:]
+        blocks = blank[: -count - 1 : -1]
+        del blank[len(blank) - len(blocks) :]
         if len(blocks) < count:
             oldest = self._idle.popitem
-            evicted = [oldest(False)[0] for _ in range(count - len(blocks))]
+            evicted = [block for block, _ in map(oldest, repeat(False, count - len(blocks)))]
             self._unlist(evicted)
             blocks += evicted
         for block in blocks:

@@ -29,6 +29,7 @@ class Rows:
         self.recurrent = [rule for rule in rules if rule.recurrent]
         self._attention = [rule for rule in rules if not rule.recurrent]
         self._windowed = [rule for rule in rules if rule.window]
+        self._least_state_span = min((rule.span for rule in self.recurrent), default=0)
         self._max_model_len = config.max_model_len
         self._num_blocks = config.num_blocks
         spans = [rule.span for rule in rules] if self.caching else [config.max_model_len]
@@ -50,6 +51,8 @@ class Rows:
         if not self.caching:
             return Hit(0, [[] for _ in self.rules], 0)
         hit = find_hit(self.pool, self.rules, prefix, self.alignment)
+        if not hit.length:
+            return hit
         for rule, row in zip(self.rules, hit.rows, strict=True):
             self.pool.share(row[rule.first_column(hit.length) :])
         return hit
@@ -67,9 +70,11 @@ class Rows:
         wanted = []
         needed = 0
         for rule, row in zip(self.rules, allocation.rows, strict=True):
-            skipped = max(last_sure // rule.span - len(row), 0) if rule.recurrent else 0
-            count = max(rule.columns(end) - len(row) - skipped, 0)
-            wanted.append((rule, row, skipped, count))
+            start, stop = len(row), rule.columns(end)
+            if rule.recurrent and last_sure // rule.span > start:
+                start = last_sure // rule.span
+            count = stop - start if stop > start else 0
+            wanted.append((rule, row, start - len(row), count))
             needed += count
         if needed > self.pool.num_free:
             return None
@@ -101,7 +106,8 @@ class Rows:
                 column = state_at // rule.span - 1
                 if self.pool.entry(allocation.rows[rule.index][column]) is None:
                     entries += self._entries(allocation, rule, column, column + 1)
-        self.pool.record(entries)
+        if entries:
+            self.pool.record(entries)
         return entries
 
     def state_left(self, verified: int, computed: int) -> int:
@@ -111,9 +117,7 @@ class Rows:
         Of the boundaries that it passes from there, only a group's last gets a state.
         """
         boundary = computed // self.alignment * self.alignment
-        if boundary >= verified and all(computed - boundary < r.span for r in self.recurrent):
-            return boundary
-        return 0
+        return boundary if verified <= boundary > computed - self._least_state_span else 0
 
     def trim(self, allocation: Allocation) -> None:
         """Gives back the blocks that no step after the answered ones can read."""
@@ -130,7 +134,7 @@ class Rows:
         allocation.next_review = review
 
     def rewind(self, allocation: Allocation) -> None:
-        """Forgets the unanswered steps of an attention request."""
+        """Forgets the unanswered steps of a request whose answered work is intact."""
         for rule, row in zip(self.rules, allocation.rows, strict=True):
             keep = ceil_div(allocation.computed, rule.span)
             self.pool.give_back(row[keep:])

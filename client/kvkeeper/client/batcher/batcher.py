@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvkeeper.client.allocator import Allocator
-from kvkeeper.client.allocator.prefix import pack_tokens
+from kvkeeper.client.batcher.checks import check_request, check_result
 from kvkeeper.client.batcher.request import LAST_SAMPLE, Output, Request, Work
 from kvkeeper.client.step import IndexEntry, Step, StepResult
-from kvkeeper.config.limits import MAX_NAME_BYTES
 from kvkeeper.v1.config_pb2 import CacheConfig
-from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
+from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument
 
 Drafter = Callable[[Request, int], Sequence[int]]
 """Proposes at most this many drafts for a request's next decode."""
@@ -80,7 +79,9 @@ class Batcher:
         request = Request(
             request_id, prefix, len(tokens), max_new_tokens, stop, final, computed_before
         )
-        self._check(request)
+        if request_id in self.requests:
+            raise InvalidArgument(f"request {request_id!r} has been added already")
+        check_request(request, self._config, self.allocator)
         self.requests[request_id] = request
         self._waiting.append(request)
         return request
@@ -128,7 +129,9 @@ class Batcher:
         A request's samples are its accepted drafts and one more token. Its drafts are for
         its next decode, unless that is in flight already.
         """
-        self._check_result(result, samples, drafts)
+        if not self._in_flight:
+            raise FailedPrecondition("no step is waiting for a result")
+        check_result(self._in_flight[0], result, samples, drafts)
         outputs = []
         for i, (request, work) in enumerate(self._in_flight.popleft()):
             if work.samples and not request.finished:
@@ -217,45 +220,3 @@ class Batcher:
         if request.allocation:
             self.allocator.release(request.allocation)
             request.allocation = None
-
-    def _check(self, request: Request) -> None:
-        config, name = self._config, f"request {request.id[:MAX_NAME_BYTES]!r}"
-        if not 0 < len(request.id.encode()) <= MAX_NAME_BYTES:
-            raise InvalidArgument(f"{name} needs an id of 1 to {MAX_NAME_BYTES} bytes")
-        if request.id in self.requests:
-            raise InvalidArgument(f"{name} has been added already")
-        longest = config.max_model_len
-        if not config.groups:
-            longest = min(longest, config.max_batch_tokens)
-        if not 0 < request.prompt_length <= longest:
-            raise InvalidArgument(
-                f"{name} has a prompt of {request.prompt_length} tokens, outside 1 to {longest}"
-            )
-        if request.max_new_tokens < 0:
-            raise InvalidArgument(f"{name} has a negative max_new_tokens")
-        if request.max_new_tokens > 1 and not config.groups:
-            raise InvalidArgument(f"{name} cannot decode, since this cache has no groups")
-        pack_tokens(request.tokens)  # Fails now, and not in the middle of a step.
-        needed = self.allocator.peak_blocks(request.final_position, config.max_batch_tokens)
-        if needed >= config.num_blocks:
-            raise ResourceExhausted(
-                f"{name} can need {needed} blocks at once; the cache has {config.num_blocks - 1}"
-            )
-
-    def _check_result(
-        self, result: StepResult, samples: Sequence[Sequence[int]], drafts: Sequence[Sequence[int]]
-    ) -> None:
-        if not self._in_flight:
-            raise FailedPrecondition("no step is waiting for a result")
-        turns = self._in_flight[0]
-        if len(samples) != len(turns) or len(drafts) not in (0, len(turns)):
-            raise InvalidArgument(
-                f"samples and drafts need one list for each of {len(turns)} requests"
-            )
-        for (request, work), sampled in zip(turns, samples, strict=True):
-            due = result.accepted[request.id] if work.drafts else 1
-            if len(sampled) != due and work.samples and request.max_new_tokens:
-                raise InvalidArgument(
-                    f"request {request.id!r} has {len(sampled)} samples, not {due}"
-                )
-        pack_tokens([token for sampled in samples for token in sampled])
