@@ -1,7 +1,5 @@
 """The frame kernel on the CPU. It reads the host's own tables, which are already up to date."""
 
-import numpy as np
-
 from kvkeeper.kernels import rules
 from kvkeeper.kernels.jit import helper, jit
 from kvkeeper.kernels.spans import COLUMNS, PAGES, RAMP32, RAMP64, SLOTS, Spans
@@ -56,7 +54,7 @@ def run_spans(tables: Tables, spans: Spans, words: Int32s, wide_words: Int64s) -
     """`words` and `wide_words` are the same frame."""
     for index in range(spans.used[0]):
         span = spans.items[index]
-        target, start, count = np.int64(span.target), np.int64(span.start), np.int64(span.count)
+        target, start, count = span.target, span.start, span.count
         if span.op == RAMP64:
             _ramp(wide_words[target : target + count], start, span.step)
             continue

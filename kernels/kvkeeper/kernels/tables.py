@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvkeeper.config.geometry import block_span, cp_world, row_width
+from kvkeeper.config.geometry import block_span, cp_world, kernel_split, row_width
 from kvkeeper.v1 import config_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -88,10 +88,6 @@ def kind_of(group: Group) -> Kind:
     return Kind(group.recurrent.mode) if group.HasField("recurrent") else Kind.ATTENTION
 
 
-def split_of(group: Group) -> int:
-    return group.block_size // (group.attention.kernel_block_size or group.block_size)
-
-
 def table_entries(config: CacheConfig) -> int:
     return config.max_requests * sum(row_width(config, group) for group in config.groups)
 
@@ -106,7 +102,7 @@ def new_tables(config: CacheConfig) -> Tables:
             kind,
             group.block_size,
             block_span(config, group),
-            split_of(group),
+            kernel_split(group),
             group.attention.window,
             table_start,
             row_width(config, group),

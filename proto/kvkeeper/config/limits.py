@@ -28,6 +28,8 @@ MAX_AXES = 8
 MAX_BLOCK_PIECES = 1 << 17
 """Separate runs of bytes in one block, over all views."""
 
+MAX_CONNECTIONS = 512
+"""On the local socket; and calls in progress over gRPC."""
 MAX_STEPS_AHEAD = 16
 MAX_WORKERS = 2
 """Per cache: the one that runs, and a standby."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvkeeper.config.geometry import round_up
 from kvkeeper.config.limits import MAX_WORKERS
 
 STEP_SLOTS = 3
@@ -67,10 +68,6 @@ class Array(NamedTuple):
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
-def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
-    return -(-nbytes // alignment) * alignment
-
-
 class FrameLayout:
     def __init__(self, arrays: Iterable[tuple[int, Array]], num_sections: int) -> None:
         """Places each (group, array) once in every section."""
@@ -81,7 +78,7 @@ class FrameLayout:
         for group, array in arrays:
             self.arrays[group, array.name] = array
             self._offsets[group, array.name] = self._section_bytes[array.place]
-            self._section_bytes[array.place] += aligned(array.nbytes)
+            self._section_bytes[array.place] += round_up(array.nbytes, ALIGNMENT)
         self.host_bytes = num_sections * self._section_bytes[Place.HOST]
         self.nbytes = self.host_bytes + num_sections * self._section_bytes[Place.DEVICE]
         self.private_bytes = num_sections * self._section_bytes[Place.PRIVATE]

@@ -62,6 +62,14 @@ class CacheStatus(_message.Message):
     waiting_for: str
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., device: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., live_requests: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., blocks_indexed: _Optional[int] = ..., occupancy: _Optional[bytes] = ..., queued_steps: _Optional[int] = ..., next_step: _Optional[int] = ..., workers: _Optional[int] = ..., has_scheduler: bool = ..., waiting_for: _Optional[str] = ...) -> None: ...
 
+class LocalSocket(_message.Message):
+    __slots__ = ("path", "greeting")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    GREETING_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    greeting: bytes
+    def __init__(self, path: _Optional[str] = ..., greeting: _Optional[bytes] = ...) -> None: ...
+
 class LiveRequest(_message.Message):
     __slots__ = ("id", "row", "num_computed_tokens", "blocks")
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -161,16 +169,16 @@ class AttachWorkerRequest(_message.Message):
     def __init__(self, cache: _Optional[str] = ..., model_fingerprint: _Optional[str] = ...) -> None: ...
 
 class AttachWorkerResponse(_message.Message):
-    __slots__ = ("header", "config", "socket_path", "ticket")
+    __slots__ = ("header", "config", "socket", "ticket")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
-    SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     header: Header
     config: _config_pb2.CacheConfig
-    socket_path: str
+    socket: LocalSocket
     ticket: bytes
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.CacheConfig, _Mapping]] = ..., socket_path: _Optional[str] = ..., ticket: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.CacheConfig, _Mapping]] = ..., socket: _Optional[_Union[LocalSocket, _Mapping]] = ..., ticket: _Optional[bytes] = ...) -> None: ...
 
 class ListRequestsRequest(_message.Message):
     __slots__ = ("cache",)

@@ -1,4 +1,4 @@
-"""The contract's errors, one class per status code. Servers raise them and clients get them back."""
+"""The contract's errors, one class per status code. Servers and clients both raise them."""
 
 from typing import ClassVar
 

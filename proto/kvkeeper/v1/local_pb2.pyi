@@ -14,23 +14,23 @@ class Hello(_message.Message):
     def __init__(self, ticket: _Optional[bytes] = ..., join: _Optional[_Union[_step_pb2.Join, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("refused", "device", "host_bytes", "device_bytes", "arena_offset", "frames_offset", "host_frames_offset", "host_frame_stride", "frame_layout")
+    __slots__ = ("refused", "device", "host_bytes", "device_bytes", "arena_offset", "frames_offset", "host_frame_stride", "frame_layout", "lease")
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ARENA_OFFSET_FIELD_NUMBER: _ClassVar[int]
     FRAMES_OFFSET_FIELD_NUMBER: _ClassVar[int]
-    HOST_FRAMES_OFFSET_FIELD_NUMBER: _ClassVar[int]
     HOST_FRAME_STRIDE_FIELD_NUMBER: _ClassVar[int]
     FRAME_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
     refused: _step_pb2.StepRefused
     device: str
     host_bytes: int
     device_bytes: int
     arena_offset: int
     frames_offset: int
-    host_frames_offset: int
     host_frame_stride: int
     frame_layout: bytes
-    def __init__(self, refused: _Optional[_Union[_step_pb2.StepRefused, _Mapping]] = ..., device: _Optional[str] = ..., host_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., arena_offset: _Optional[int] = ..., frames_offset: _Optional[int] = ..., host_frames_offset: _Optional[int] = ..., host_frame_stride: _Optional[int] = ..., frame_layout: _Optional[bytes] = ...) -> None: ...
+    lease: int
+    def __init__(self, refused: _Optional[_Union[_step_pb2.StepRefused, _Mapping]] = ..., device: _Optional[str] = ..., host_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., arena_offset: _Optional[int] = ..., frames_offset: _Optional[int] = ..., host_frame_stride: _Optional[int] = ..., frame_layout: _Optional[bytes] = ..., lease: _Optional[int] = ...) -> None: ...

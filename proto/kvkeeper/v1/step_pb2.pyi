@@ -124,7 +124,7 @@ class OpenSessionRequest(_message.Message):
     def __init__(self, cache: _Optional[str] = ..., model_fingerprint: _Optional[str] = ...) -> None: ...
 
 class OpenSessionResponse(_message.Message):
-    __slots__ = ("header", "cache", "session", "next_step", "max_steps_ahead", "rows", "socket_path")
+    __slots__ = ("header", "cache", "session", "next_step", "max_steps_ahead", "rows", "socket")
     class RowsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -138,15 +138,15 @@ class OpenSessionResponse(_message.Message):
     NEXT_STEP_FIELD_NUMBER: _ClassVar[int]
     MAX_STEPS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
-    SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
     header: _cache_pb2.Header
     cache: _cache_pb2.Cache
     session: bytes
     next_step: int
     max_steps_ahead: int
     rows: _containers.ScalarMap[int, str]
-    socket_path: str
-    def __init__(self, header: _Optional[_Union[_cache_pb2.Header, _Mapping]] = ..., cache: _Optional[_Union[_cache_pb2.Cache, _Mapping]] = ..., session: _Optional[bytes] = ..., next_step: _Optional[int] = ..., max_steps_ahead: _Optional[int] = ..., rows: _Optional[_Mapping[int, str]] = ..., socket_path: _Optional[str] = ...) -> None: ...
+    socket: _cache_pb2.LocalSocket
+    def __init__(self, header: _Optional[_Union[_cache_pb2.Header, _Mapping]] = ..., cache: _Optional[_Union[_cache_pb2.Cache, _Mapping]] = ..., session: _Optional[bytes] = ..., next_step: _Optional[int] = ..., max_steps_ahead: _Optional[int] = ..., rows: _Optional[_Mapping[int, str]] = ..., socket: _Optional[_Union[_cache_pb2.LocalSocket, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("cache", "session", "header")

@@ -1,0 +1,56 @@
+"""What a frame holds for each family of kernels.
+
+Every module here that defines `BACKEND` is a back end, so adding one is one new file.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterator
+
+from kvkeeper.config.geometry import is_attention
+from kvkeeper.ipc.frame_layout import COMMON, FrameLayout
+from kvkeeper.kernels.backends.base import Backend, Piece
+from kvkeeper.kernels.backends.common import COMMON_PIECES
+from kvkeeper.v1.config_pb2 import CacheConfig, Group
+from kvkeeper.v1.errors import InvalidArgument
+
+
+@functools.cache
+def all_backends() -> dict[str, Backend]:
+    modules = (
+        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+    )
+    return {m.BACKEND.name: m.BACKEND for m in modules if hasattr(m, "BACKEND")}
+
+
+def backend_of(group: Group) -> Backend:
+    fitting = {n: b for n, b in all_backends().items() if b.for_attention == is_attention(group)}
+    if group.backend not in fitting:
+        raise InvalidArgument(f"backend {group.backend!r} is none of {', '.join(fitting)}")
+    return fitting[group.backend]
+
+
+def pieces_of(config: CacheConfig) -> Iterator[tuple[int, Group, Piece]]:
+    """Each piece of a frame's section, with the index and the spec of its group."""
+    for piece in COMMON_PIECES:
+        yield COMMON, Group(), piece
+    for index, group in enumerate(config.groups):
+        for piece in backend_of(group).pieces(group):
+            yield index, group, piece
+
+
+def frame_layout(config: CacheConfig) -> FrameLayout:
+    arrays = (
+        (index, array)
+        for index, group, piece in pieces_of(config)
+        for array in piece.arrays(config, group)
+    )
+    parts = config.micro_batching.parts
+    return FrameLayout(arrays, 1 + parts if parts > 1 else 1)
+
+
+def span_capacity(config: CacheConfig) -> int:
+    per_section = sum(piece.most_spans(config, group) for _, group, piece in pieces_of(config))
+    appends = config.max_requests * len(config.groups)
+    return appends + per_section * frame_layout(config).num_sections

@@ -1,0 +1,151 @@
+"""PyTorch's FlexAttention over the whole pool: a block mask that lists each query tile's pages."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kvkeeper.config.geometry import ceil_div, cp_world, kernel_split
+from kvkeeper.ipc.frame_layout import Array, Place
+from kvkeeper.kernels.backends.base import Backend, Piece, fill_from, swap_used
+from kvkeeper.kernels.backends.common import local_length
+from kvkeeper.kernels.backends.paged import (
+    BLOCK_TABLE,
+    SLOT_MAPPING,
+    AttentionMetadata,
+    first_visible_page,
+    table_width,
+)
+from kvkeeper.kernels.batch import Batch
+from kvkeeper.kernels.jit import jit
+from kvkeeper.kernels.spans import COLUMNS, PAGES, RAMP32, Spans, add_lookup, add_ramp
+from kvkeeper.kernels.tables import Int32s, Int64s, Tables
+from kvkeeper.v1.config_pb2 import CacheConfig, Group
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn.attention.flex_attention import BlockMask
+
+QUERY_TILE = 16
+
+
+class FlexMetadata(AttentionMetadata):
+    @property
+    def block_mask(self) -> BlockMask:
+        """For queries [1, heads, padded_tokens, size] and keys [1, heads, all slots, size]."""
+        import torch
+        from torch.nn.attention.flex_attention import BlockMask
+
+        arrays, attention, ranks = self._arrays, self.group.attention, self.config.context_parallel
+        # Whole arrays, so that a compiled mask serves every batch size.
+        table, positions = arrays["block_table"].whole, arrays["positions"].whole
+        requests, columns = arrays["token_requests"].whole, arrays["page_columns"].whole
+        page_size, window = attention.kernel_block_size, attention.window
+        interleave, rank, world = ranks.interleave, ranks.rank, cp_world(self.config)
+
+        def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
+            request, page = requests[query], slot // page_size
+            column = columns[page]
+            local = column * page_size + slot % page_size
+            position = (local // interleave * world + rank) * interleave + local % interleave
+            distance = positions[query] - position
+            owned = (request >= 0) & (page > 0) & (table[torch.clamp(request, 0), column] == page)
+            visible = owned & (distance >= 0)
+            return visible & (distance < window) if window else visible
+
+        tiles = ceil_div(self.padded_tokens, QUERY_TILE)
+        return BlockMask.from_kv_blocks(
+            arrays["kv_num_blocks"][tiles][None, None],
+            arrays["kv_indices"][tiles][None, None],
+            BLOCK_SIZE=(QUERY_TILE, page_size),
+            mask_mod=is_visible,
+            seq_lengths=(self.padded_tokens, len(columns) * page_size),
+            compute_q_blocks=False,
+        )
+
+    @property
+    def kernel_options(self) -> dict[str, int]:
+        """On CUDA, the kernel's tiles must divide the mask's."""
+        page_size = self.group.attention.kernel_block_size
+        return {"BLOCK_M": QUERY_TILE, "BLOCK_N": min(page_size & -page_size, 64)}
+
+
+def _most_pages(config: CacheConfig, group: Group) -> int:
+    """Of one tile."""
+    sharers = min(QUERY_TILE, config.max_requests)
+    return min(config.num_blocks * kernel_split(group), sharers * table_width(config, group))
+
+
+def _arrays(config: CacheConfig, group: Group) -> list[Array]:
+    tokens = config.max_batch_tokens
+    tiles = ceil_div(tokens, QUERY_TILE)
+    return [
+        Array("kv_num_blocks", (tiles,)),
+        Array("kv_indices", (tiles, _most_pages(config, group)), Place.DEVICE),
+        Array("token_requests", (tokens,), Place.DEVICE),
+        Array("page_columns", (config.num_blocks * kernel_split(group),), Place.DEVICE),
+        Array("listed_in", (config.num_blocks,), Place.PRIVATE, "int64"),
+        Array("used_tokens", (1,), Place.PRIVATE, unknown=tokens),
+    ]
+
+
+@jit
+def _fill(
+    tables: Tables,
+    batch: Batch,
+    spans: Spans,
+    index: int,
+    kv_num_blocks: Int32s,
+    kv_indices: int,
+    token_requests: int,
+    page_columns: int,
+    listed_in: Int64s,
+    used: Int32s,
+) -> None:
+    """`listed_in` has the last tile that listed each block, and at the null block the last of all.
+    Requests with a common prefix share blocks, which a tile must not visit twice.
+    """
+    header, group = batch.header[0], tables.groups[index]
+    split, sharers = group.split, min(QUERY_TILE, len(tables.rows))
+    most_pages = min(len(tables.pool), sharers * group.width) * split
+    tile, listed = -1, 0
+    for i, request in enumerate(batch.requests[: header.num_requests]):
+        row, cell, end = request.row, batch.cells[i, index], request.start + request.tokens
+        blocks = tables.block_ids[group.table_start + row * group.width :]
+        add_ramp(spans, RAMP32, token_requests + request.start, request.tokens, i, 0)
+        token = request.start
+        while token < end:
+            if token // QUERY_TILE != tile:
+                tile, listed = token // QUERY_TILE, 0
+                listed_in[0] += 1
+            stop = min(end, (tile + 1) * QUERY_TILE)
+            low = first_visible_page(group, request.first + token - request.start) // split
+            length = local_length(tables, request.first + stop - request.start)
+            high = min((length + group.block_size - 1) // group.block_size, cell.length)
+            run = low
+            for at in range(low, high + 1):
+                if at < high and listed_in[blocks[at]] != listed_in[0]:
+                    listed_in[blocks[at]] = listed_in[0]
+                    continue
+                target, count = kv_indices + tile * most_pages + listed, (at - run) * split
+                add_lookup(
+                    spans, PAGES, target, count, run * split, index, row, cell, 0, at * split
+                )
+                listed += count
+                run = at + 1
+            kv_num_blocks[tile] = listed
+            token = stop
+        low = first_visible_page(group, request.first)
+        add_lookup(spans, COLUMNS, page_columns, high * split - low, low, index, row, cell, 0, 0)
+    fill_from(kv_num_blocks, tile + 1, len(kv_num_blocks), 0)
+    stale = swap_used(used, header.num_tokens) - header.num_tokens
+    add_ramp(spans, RAMP32, token_requests + header.num_tokens, stale, -1, 0)
+
+
+def _most_spans(config: CacheConfig, group: Group) -> int:
+    visits = config.max_requests + ceil_div(config.max_batch_tokens, QUERY_TILE)
+    runs_per_visit = ceil_div(table_width(config, group), 2 * kernel_split(group))
+    return 2 * config.max_requests + 1 + visits * runs_per_visit
+
+
+_MASK = Piece(_arrays, _fill, _most_spans)
+BACKEND = Backend("flex", True, lambda _: (SLOT_MAPPING, BLOCK_TABLE, _MASK), FlexMetadata)

@@ -1,0 +1,114 @@
+"""Block tables and slot mappings: what every attention back end starts from."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kvkeeper.config.geometry import kernel_split, row_width
+from kvkeeper.ipc.frame_layout import Array, Place
+from kvkeeper.ipc.metadata import GroupMetadata, leading
+from kvkeeper.kernels.backends.base import Piece, swap_used
+from kvkeeper.kernels.batch import Batch
+from kvkeeper.kernels.jit import helper, jit
+from kvkeeper.kernels.spans import PAGES, RAMP32, RAMP64, SLOTS, Spans, add_lookup, add_ramp
+from kvkeeper.kernels.tables import Int32s, Int64s, Tables
+from kvkeeper.v1.config_pb2 import CacheConfig, Group
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TENANT, ROW, LOW, HIGH = range(4)
+
+
+class AttentionMetadata(GroupMetadata):
+    slot_mapping: Tensor = leading("slot_mapping", "padded_tokens")
+    """int64. Padding and other ranks' tokens are -1."""
+    block_table: Tensor = leading("block_table", "padded_requests")
+    """[requests, width], in kernel blocks. Entries past a row's end or left of the window are 0."""
+
+
+def table_width(config: CacheConfig, group: Group) -> int:
+    return row_width(config, group) * kernel_split(group)
+
+
+@helper
+def first_visible_page(group: np.record, position: int) -> int:
+    """Blocks wholly left of a token's window may be another request's by now."""
+    if group.window == 0:
+        return 0
+    return max(position - group.window + 1, 0) // group.span * group.split  # type: ignore[no-any-return]
+
+
+def _slot_arrays(config: CacheConfig, _: Group) -> list[Array]:
+    tokens = config.max_batch_tokens
+    return [
+        Array("slot_mapping", (tokens,), Place.DEVICE, "int64"),
+        Array("used_slots", (1,), Place.PRIVATE, unknown=tokens),
+    ]
+
+
+@jit
+def _fill_slots(
+    tables: Tables, batch: Batch, spans: Spans, index: int, slots: int, used: Int32s
+) -> None:
+    header = batch.header[0]
+    real_tokens = 0 if batch.requests[0].tenant == 0 else header.num_tokens
+    if real_tokens:
+        for i, request in enumerate(batch.requests[: header.num_requests]):
+            target, cell = slots + request.start, batch.cells[i, index]
+            add_lookup(
+                spans, SLOTS, target, request.tokens, request.first, index, request.row, cell, 0, 0
+            )
+    add_ramp(spans, RAMP64, slots + real_tokens, swap_used(used, real_tokens) - real_tokens, -1, 0)
+
+
+def _table_arrays(config: CacheConfig, group: Group) -> list[Array]:
+    return [
+        Array("block_table", (config.max_requests, table_width(config, group)), Place.DEVICE),
+        Array("shown", (config.max_requests, 4), Place.PRIVATE, "int64", unknown=-1),
+        Array("used_rows", (1,), Place.PRIVATE, unknown=config.max_requests),
+    ]
+
+
+@jit
+def _fill_table(
+    tables: Tables, batch: Batch, spans: Spans, index: int, table: int, shown: Int64s, used: Int32s
+) -> None:
+    """Rewrites only what differs from the rows that the frame showed last: `shown` has, for each,
+    whose it was and the columns outside of which it is zero.
+    """
+    group, count = tables.groups[index], batch.header[0].num_requests
+    width = group.width * group.split
+    for i in range(max(count, swap_used(used, count))):
+        target = table + i * width
+        was_low, was_high = shown[i, LOW], shown[i, HIGH]
+        if was_high < 0:
+            was_low, was_high = 0, width
+        if i >= count:
+            add_ramp(spans, RAMP32, target + was_low, was_high - was_low, 0, 0)
+            shown[i, TENANT] = shown[i, LOW] = shown[i, HIGH] = 0
+            continue
+        request, cell = batch.requests[i], batch.cells[i, index]
+        row, high = request.row, cell.length * group.split
+        low = min(first_visible_page(group, request.first), high)
+        if shown[i, TENANT] == request.tenant and shown[i, ROW] == row:
+            start, stop = min(low, was_low), min(max(low, was_low), was_high)
+            add_lookup(
+                spans, PAGES, target + start, stop - start, start, index, row, cell, low, high
+            )
+            start, stop = was_high, high
+        else:
+            start, stop = min(low, was_low), max(high, was_high)
+        add_lookup(spans, PAGES, target + start, stop - start, start, index, row, cell, low, high)
+        shown[i, TENANT], shown[i, ROW], shown[i, LOW], shown[i, HIGH] = (
+            request.tenant,
+            row,
+            low,
+            high,
+        )
+
+
+SLOT_MAPPING = Piece(_slot_arrays, _fill_slots, lambda config, _: config.max_requests + 1)
+BLOCK_TABLE = Piece(_table_arrays, _fill_table, lambda config, _: 2 * config.max_requests)

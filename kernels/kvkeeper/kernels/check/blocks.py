@@ -1,0 +1,111 @@
+"""The blocks that a step names outright, and those that its attention layers write."""
+
+import numpy as np
+
+from kvkeeper.kernels.batch import Batch
+from kvkeeper.kernels.check.draft import (
+    COPYING,
+    NO_ROW,
+    PREPARING,
+    ZEROING,
+    Draft,
+    Fault,
+    add_move,
+    block_at,
+    refuse,
+    within,
+)
+from kvkeeper.kernels.columns import Columns, Field, column, size
+from kvkeeper.kernels.jit import helper
+from kvkeeper.kernels.tables import ZEROS, Kind, Tables
+
+WHOLE_BLOCK, NO_SOURCE = 0, -1
+
+
+@helper
+def check_named_blocks(tables: Tables, draft: Draft, step: Columns) -> bool:
+    """Checks the ids, and plans the zeroing and the copies."""
+    tally, pool = draft.tally[0], tables.pool
+    for field in (
+        Field.WRITTEN_BLOCKS,
+        Field.ZEROED_BLOCKS,
+        Field.COPY_SOURCES,
+        Field.COPY_TARGETS,
+        Field.PUBLISHED_BLOCKS,
+    ):
+        for block in column(step, field):
+            if not 0 <= block < len(pool):
+                return refuse(tally, Fault.NO_SUCH_BLOCK, field, NO_ROW, block, len(pool))
+            if block == 0 and field != Field.COPY_SOURCES:
+                return refuse(tally, Fault.NULL_WRITE, field, NO_ROW, 0, 0)
+    for field, low, high in (
+        (Field.PUBLISHED_GROUPS, 0, len(tables.groups) - 1),
+        (Field.PUBLISHED_TOKENS, 1, tables.max_model_len),
+    ):
+        for value in column(step, field):
+            if not within(tally, field, NO_ROW, value, low, high):
+                return False
+
+    zeroed, copied = 2 * tally.serial, 2 * tally.serial + 1
+    for block in column(step, Field.ZEROED_BLOCKS):
+        if pool[block].prepared_at != zeroed:
+            pool[block].prepared_at = zeroed
+            add_move(draft, ZEROING, WHOLE_BLOCK, NO_SOURCE, NO_SOURCE, block, 0)
+    sources = column(step, Field.COPY_SOURCES)
+    for i, block in enumerate(column(step, Field.COPY_TARGETS)):
+        if pool[block].prepared_at == copied:
+            return refuse(tally, Fault.COPIED_TWICE, Field.COPY_TARGETS, NO_ROW, block, 0)
+        pool[block].prepared_at = copied
+        add_move(draft, COPYING, WHOLE_BLOCK, sources[i], sources[i], block, 0)
+    for block in sources:
+        if pool[block].prepared_at == copied:
+            return refuse(tally, Fault.COPY_CHAIN, Field.COPY_SOURCES, NO_ROW, block, 0)
+    return True
+
+
+@helper
+def claim(tables: Tables, draft: Draft, block: int, row: int, group: int) -> bool:
+    """Makes this row and group the step's only writer of a block."""
+    tally, entry = draft.tally[0], tables.pool[block]
+    if block == 0:
+        return refuse(tally, Fault.NULL_WRITE, Field.APPENDED_BLOCKS, row, 0, 0)
+    if entry.claimed_at == tally.serial:
+        other = entry.claimed_by // len(tables.groups)
+        return refuse(tally, Fault.TWO_WRITERS, Field.APPENDED_BLOCKS, row, block, other)
+    entry.claimed_at, entry.claimed_by = tally.serial, row * len(tables.groups) + group
+    draft.claims[tally.claims] = block
+    tally.claims += 1
+    return True
+
+
+@helper
+def has_blocks(tally: np.record, row: int, cell: np.record, needed: int) -> bool:
+    if cell.length < needed:
+        return refuse(tally, Fault.TOO_FEW_BLOCKS, Field.APPENDED_BLOCKS, row, cell.length, needed)
+    return True
+
+
+@helper
+def claim_attention(tables: Tables, draft: Draft, step: Columns, batch: Batch) -> bool:
+    tally, appended = draft.tally[0], column(step, Field.APPENDED_BLOCKS)
+    lookahead = size(step, Field.LOOKAHEAD)
+    for index, group in enumerate(tables.groups):
+        if group.kind != Kind.ATTENTION:
+            continue
+        for request in batch.requests[: batch.header[0].num_requests]:
+            row, cell = request.row, draft.cells[request.row, index]
+            end = min(request.first + request.tokens + lookahead, tables.max_model_len)
+            needed = (end - 1) // group.span + 1
+            if not has_blocks(tally, row, cell, needed):
+                return False
+            for at in range(request.first // group.span, needed):
+                block = block_at(tables.block_ids, appended, group, row, cell, at)
+                if not claim(tables, draft, block, row, index):
+                    return False
+                # Another dtype's bytes may read as NaN, which no mask hides.
+                entry = tables.pool[block]
+                foreign = entry.content != group.content and entry.content != ZEROS
+                unused = at * group.span >= request.first
+                if foreign and unused and entry.prepared_at < 2 * tally.serial:
+                    add_move(draft, PREPARING, WHOLE_BLOCK, NO_SOURCE, NO_SOURCE, block, 0)
+    return True

@@ -1,0 +1,145 @@
+"""A step under check: the rows as it would leave them, and why it is refused."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from kvkeeper.kernels.columns import Field
+from kvkeeper.kernels.jit import helper
+from kvkeeper.kernels.moves import SET, SHIFT, SOURCE, TARGET, TEMPORAL_SOURCE
+from kvkeeper.kernels.tables import CELL, Int32s, Int64s, Records, Tables, record
+
+
+class Fault(IntEnum):
+    """Each comes with a field, a row (or -1) and two numbers, `value` and `bound`."""
+
+    LENGTH = 1
+    NO_SUCH_ROW = 2
+    FREE_ROW = 3
+    REPEATED = 4
+    BELOW = 5
+    ABOVE = 6
+    NO_SUCH_BLOCK = 7
+    ROW_FULL = 8
+    TOO_FEW_BLOCKS = 9
+    NULL_WRITE = 10
+    NULL_READ = 11
+    TWO_WRITERS = 12
+    READS_A_WRITE = 13
+    COPIED_TWICE = 14
+    COPY_CHAIN = 15
+    TOO_LONG = 16
+    TOO_MANY_TOKENS = 17
+    STATE_ELSEWHERE = 18
+    DRAFTS_IN_PREFILL = 19
+    NOT_SCHEDULED = 20
+    TOO_MUCH_CONTEXT = 21
+
+
+NO_ROW = -1
+
+# The launches before a forward pass, in order. Each writes a block at most once.
+ZEROING, COPYING, PREPARING = range(3)
+PHASES = 3
+
+DRAFT_ROW = record(
+    serial="i8",  # the rest is stale unless this is the step's
+    tenant="i8",
+    computed="i8",
+    index="i4",  # in the batch; -1 if the request sits the step out
+    embedded_to="i4",
+    appended="b1",
+)
+TALLY = record(
+    serial="i8",  # counts checks, refused ones too
+    rows="i8",
+    claims="i8",
+    fault="i8",
+    field="i8",
+    row="i8",
+    value="i8",
+    bound="i8",
+)
+
+
+class Draft(NamedTuple):
+    tally: Records  # [1] TALLY
+    rows: Records  # [max_requests] DRAFT_ROW
+    cells: Records  # [max_requests, groups] CELL
+    touched: Int32s  # the rows in use
+    claims: Int32s  # the blocks that requests write
+    moves: Int32s  # [PHASES, num_blocks, 5]
+    num_moves: Int64s  # [PHASES]
+
+
+def new_draft(tables: Tables) -> Draft:
+    num_rows, num_blocks = len(tables.rows), len(tables.pool)
+    return Draft(
+        tally=np.zeros(1, TALLY),
+        rows=np.zeros(num_rows, DRAFT_ROW),
+        cells=np.zeros(tables.cells.shape, CELL),
+        touched=np.zeros(num_rows, np.int32),
+        claims=np.zeros(num_blocks, np.int32),
+        moves=np.zeros((PHASES, num_blocks, 5), np.int32),
+        num_moves=np.zeros(PHASES, np.int64),
+    )
+
+
+@helper
+def refuse(tally: np.record, fault: Fault, field: Field, row: int, value: int, bound: int) -> bool:
+    tally.fault, tally.field, tally.row = fault.value, field.value, row
+    tally.value, tally.bound = value, bound
+    return False
+
+
+@helper
+def within(tally: np.record, field: Field, row: int, value: int, low: int, high: int) -> bool:
+    if value < low:
+        return refuse(tally, Fault.BELOW, field, row, value, low)
+    if value > high:
+        return refuse(tally, Fault.ABOVE, field, row, value, high)
+    return True
+
+
+@helper
+def touch(tables: Tables, draft: Draft, row: int, field: Field, must_be_live: bool) -> bool:
+    """Brings a row into the draft, unless it is there already."""
+    tally = draft.tally[0]
+    if not 0 <= row < len(tables.rows):
+        return refuse(tally, Fault.NO_SUCH_ROW, field, NO_ROW, row, len(tables.rows))
+    own = draft.rows[row]
+    if own.serial != tally.serial:
+        own.serial, own.index, own.embedded_to, own.appended = tally.serial, -1, 0, False
+        own.tenant, own.computed = tables.rows[row].tenant, tables.rows[row].computed
+        for group in range(len(tables.groups)):
+            draft.cells[row, group] = tables.cells[row, group]
+            draft.cells[row, group].kept = draft.cells[row, group].length
+        draft.touched[tally.rows] = row
+        tally.rows += 1
+    if must_be_live and own.tenant == 0:
+        return refuse(tally, Fault.FREE_ROW, field, NO_ROW, row, 0)
+    return True
+
+
+@helper
+def block_at(
+    block_ids: Int32s, appended: Int32s, group: np.record, row: int, cell: np.record, column: int
+) -> int:
+    """A row's entry as the step would leave it."""
+    if column < cell.kept:
+        return block_ids[group.table_start + row * group.width + column]  # type: ignore[no-any-return]
+    return appended[cell.fresh + column - cell.kept]  # type: ignore[no-any-return]
+
+
+@helper
+def add_move(
+    draft: Draft, phase: int, segments: int, source: int, temporal: int, target: int, shift: int
+) -> None:
+    index, moves = draft.num_moves[phase], draft.moves
+    draft.num_moves[phase] += 1
+    moves[phase, index, SET] = segments
+    moves[phase, index, SOURCE] = source
+    moves[phase, index, TEMPORAL_SOURCE] = temporal
+    moves[phase, index, TARGET] = target
+    moves[phase, index, SHIFT] = shift

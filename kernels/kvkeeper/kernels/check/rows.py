@@ -1,0 +1,108 @@
+"""The part of a step that changes rows: releases, admissions and appended blocks."""
+
+from kvkeeper.config.limits import HASH_BYTES
+from kvkeeper.kernels.check.draft import NO_ROW, Draft, Fault, refuse, touch, within
+from kvkeeper.kernels.columns import Columns, Field, column, size
+from kvkeeper.kernels.jit import helper
+from kvkeeper.kernels.tables import Kind, Tables
+
+# (column, the column that it runs parallel to, whether it may be empty instead)
+_PARALLEL = tuple(
+    (field.value, leader.value, int(optional))
+    for field, leader, optional in (
+        (Field.ADMITTED_IDS, Field.ADMITTED_ROWS, False),
+        (Field.ADMITTED_POSITIONS, Field.ADMITTED_ROWS, True),
+        (Field.NUM_TOKENS, Field.ROWS, True),
+        (Field.NUM_DRAFTS, Field.ROWS, True),
+        (Field.POSITIONS, Field.ROWS, True),
+        (Field.COPY_TARGETS, Field.COPY_SOURCES, False),
+        (Field.EMBEDDING_POSITIONS, Field.EMBEDDING_ROWS, False),
+        (Field.EMBEDDING_LENGTHS, Field.EMBEDDING_ROWS, False),
+        (Field.PUBLISHED_GROUPS, Field.PUBLISHED_BLOCKS, False),
+        (Field.PUBLISHED_TOKENS, Field.PUBLISHED_BLOCKS, False),
+    )
+)
+
+
+@helper
+def check_lengths(tables: Tables, draft: Draft, step: Columns) -> bool:
+    tally = draft.tally[0]
+    for field, leader, optional in _PARALLEL:
+        length, expected = step.sizes[field], step.sizes[leader]
+        if length != expected and not (optional and length == 0):
+            refuse(tally, Fault.LENGTH, Field.ROWS, NO_ROW, length, expected)
+            tally.field = field
+            return False
+    for name, expected in (
+        (Field.APPENDED_COUNTS, size(step, Field.APPENDED_ROWS) * len(tables.groups)),
+        (Field.PUBLISHED_HASHES, size(step, Field.PUBLISHED_BLOCKS) * HASH_BYTES),
+    ):
+        if size(step, name) != expected:
+            return refuse(tally, Fault.LENGTH, name, NO_ROW, size(step, name), expected)
+    return True
+
+
+@helper
+def release_and_admit(tables: Tables, draft: Draft, step: Columns) -> bool:
+    tally = draft.tally[0]
+    for row in column(step, Field.RELEASED_ROWS):
+        if not touch(tables, draft, row, Field.RELEASED_ROWS, True):
+            return False
+        draft.rows[row].tenant = 0
+
+    positions = column(step, Field.ADMITTED_POSITIONS)
+    for i, row in enumerate(column(step, Field.ADMITTED_ROWS)):
+        if not touch(tables, draft, row, Field.ADMITTED_ROWS, False):
+            return False
+        own = draft.rows[row]
+        if own.tenant == tally.serial:
+            return refuse(tally, Fault.REPEATED, Field.ADMITTED_ROWS, row, 0, 0)
+        computed = positions[i] if len(positions) else 0
+        if not within(tally, Field.ADMITTED_POSITIONS, row, computed, 0, tables.max_model_len):
+            return False
+        own.tenant, own.computed = tally.serial, computed
+        for index, group in enumerate(tables.groups):
+            cell = draft.cells[row, index]
+            cell.length = cell.kept = 0
+            cell.accepted = 1
+            cell.state_column = (computed - 1) // group.block_size
+            if group.kind == Kind.PER_REQUEST:
+                cell.state_column = min(cell.state_column, 0)
+    return True
+
+
+@helper
+def append_blocks(tables: Tables, draft: Draft, step: Columns) -> bool:
+    tally = draft.tally[0]
+    counts, blocks = column(step, Field.APPENDED_COUNTS), column(step, Field.APPENDED_BLOCKS)
+    total = 0
+    for count in counts:
+        total += max(count, 0)
+    if total != len(blocks):
+        return refuse(tally, Fault.LENGTH, Field.APPENDED_BLOCKS, NO_ROW, len(blocks), total)
+
+    fresh = 0
+    for i, row in enumerate(column(step, Field.APPENDED_ROWS)):
+        if not touch(tables, draft, row, Field.APPENDED_ROWS, True):
+            return False
+        if draft.rows[row].appended:
+            return refuse(tally, Fault.REPEATED, Field.APPENDED_ROWS, row, 0, 0)
+        draft.rows[row].appended = True
+        for index, group in enumerate(tables.groups):
+            cell, count = draft.cells[row, index], counts[i * len(tables.groups) + index]
+            if count < 0:
+                return refuse(tally, Fault.BELOW, Field.APPENDED_COUNTS, row, count, 0)
+            length = cell.length + count
+            if length > group.width:
+                return refuse(
+                    tally, Fault.ROW_FULL, Field.APPENDED_COUNTS, row, length, group.width
+                )
+            for block in blocks[fresh : fresh + count]:
+                if not 0 <= block < len(tables.pool):
+                    bound = len(tables.pool)
+                    return refuse(
+                        tally, Fault.NO_SUCH_BLOCK, Field.APPENDED_BLOCKS, row, block, bound
+                    )
+            cell.length, cell.fresh = length, fresh
+            fresh += count
+    return True

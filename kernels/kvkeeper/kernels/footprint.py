@@ -1,0 +1,38 @@
+"""The memory that a cache takes beside its arena, known before any of it is allocated."""
+
+from kvkeeper.config.limits import MAX_FRAME_BYTES
+from kvkeeper.ipc.frame_layout import SLOTS
+from kvkeeper.kernels.backends import frame_layout, span_capacity
+from kvkeeper.kernels.batch import EMBEDDING_RUN, REQUEST
+from kvkeeper.kernels.check.draft import DRAFT_ROW, PHASES
+from kvkeeper.kernels.moves import MOVE, MOVE_COLUMNS
+from kvkeeper.kernels.spans import SPAN
+from kvkeeper.kernels.tables import BLOCK, CELL, ROW, table_entries
+from kvkeeper.v1.config_pb2 import CacheConfig
+from kvkeeper.v1.errors import ResourceExhausted
+
+
+def overhead_bytes(config: CacheConfig) -> int:
+    """The frames and the block tables, on the cache's device. `config` is resolved."""
+    frame_bytes = frame_layout(config).nbytes
+    if frame_bytes > MAX_FRAME_BYTES:
+        raise ResourceExhausted(
+            f"a frame would take {frame_bytes} bytes, over the limit of {MAX_FRAME_BYTES}: "
+            "lower max_requests or max_model_len"
+        )
+    return SLOTS * frame_bytes + 4 * table_entries(config)
+
+
+def bookkeeping_bytes(config: CacheConfig) -> int:
+    """The most that the checks' arrays take, always on the host."""
+    row = ROW.itemsize + DRAFT_ROW.itemsize + 2 * CELL.itemsize * len(config.groups)
+    request = REQUEST.itemsize + CELL.itemsize * len(config.groups)
+    batch = config.max_requests * request + config.max_batch_tokens * EMBEDDING_RUN.itemsize
+    block = BLOCK.itemsize + (1 + PHASES * MOVE_COLUMNS) * MOVE.itemsize
+    return (
+        config.max_requests * row
+        + (SLOTS + 1) * batch
+        + config.num_blocks * block
+        + span_capacity(config) * SPAN.itemsize
+        + SLOTS * frame_layout(config).private_bytes
+    )

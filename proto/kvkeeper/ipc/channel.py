@@ -1,0 +1,81 @@
+"""Messages on a Unix stream socket, each after its length."""
+
+import contextlib
+import os
+import select
+import socket
+import struct
+
+from kvkeeper.config.limits import MAX_MESSAGE_BYTES
+from kvkeeper.v1.errors import ResourceExhausted
+
+LENGTH = struct.Struct("<I")
+_READ_BYTES = 1 << 16
+
+
+def framed(message: bytes) -> bytes:
+    return LENGTH.pack(len(message)) + message
+
+
+def check_message_size(nbytes: int) -> None:
+    if nbytes > MAX_MESSAGE_BYTES:
+        raise ResourceExhausted(
+            f"a message of {nbytes} bytes is over the limit of {MAX_MESSAGE_BYTES}"
+        )
+
+
+class Channel:
+    """One thread may receive while another sends."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._buffer = bytearray()
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
+
+    def send(self, message: bytes) -> None:
+        self.socket.sendall(LENGTH.pack(len(message)) + message, socket.MSG_NOSIGNAL)
+
+    def receive(self) -> bytes:
+        """Raises ConnectionError once the peer has closed."""
+        buffer = self._buffer
+        if not buffer:
+            data = self.socket.recv(_READ_BYTES)
+            if len(data) >= 4 and LENGTH.unpack_from(data)[0] == len(data) - 4:
+                return data[4:]
+            buffer += data
+        while True:
+            if len(buffer) >= 4:
+                end = 4 + LENGTH.unpack_from(buffer)[0]
+                check_message_size(end - 4)
+                if len(buffer) >= end:
+                    message = bytes(buffer[4:end])
+                    del buffer[:end]
+                    return message
+            if not (data := self.socket.recv(_READ_BYTES)):
+                raise ConnectionError("the peer has closed the socket")
+            buffer += data
+
+    def is_readable(self, timeout: float | None) -> bool:
+        """Waits for the start of a message, or for the end of the connection."""
+        return timeout is None or bool(self._buffer or self._poller.poll(1000 * timeout))
+
+    def send_with_fds(self, message: bytes, fds: list[int]) -> None:
+        """The peer must have read everything before, and read this with `receive_with_fds`."""
+        socket.send_fds(self.socket, [framed(message)], fds, socket.MSG_NOSIGNAL)
+
+    def receive_with_fds(self, most_fds: int) -> tuple[bytes, list[int]]:
+        data, fds, _, _ = socket.recv_fds(self.socket, _READ_BYTES, most_fds)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        self._buffer += data
+        return self.receive(), fds
+
+    def shut_down(self) -> None:
+        """Wakes any thread that waits on the socket. The peer sees it even if a fork shares it."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.shut_down()
+        self.socket.close()

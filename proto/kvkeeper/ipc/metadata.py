@@ -1,0 +1,210 @@
+"""A frame as a worker reads it: integers from the host copy, and tensors that are views.
+
+Nothing here copies or launches, and a view is made once per size. Treat all of it as read-only;
+it is valid until the frame is reported done.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from kvkeeper.ipc.frame_layout import HEADER_FIELDS
+from kvkeeper.v1.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvkeeper.v1.config_pb2 import CacheConfig, Group
+
+_MOST_VIEWS = 1024
+
+
+class Views(dict[Any, "Tensor"]):
+    """One array's leading rows by their count, or a run of rows by (start, stop)."""
+
+    def __init__(self, whole: Tensor) -> None:
+        self.whole = whole
+
+    def __missing__(self, rows: int | tuple[int, int]) -> Tensor:
+        if len(self) >= _MOST_VIEWS:
+            self.clear()
+        view = self[rows] = self.whole[slice(*rows) if isinstance(rows, tuple) else slice(rows)]
+        return view
+
+
+class Arrays(dict[str, Views]):
+    """A section's arrays by name, with "_host" after it for the host copy."""
+
+    def __init__(self, find: Callable[[str], Tensor]) -> None:
+        self._find = find
+
+    def __missing__(self, name: str) -> Views:
+        views = self[name] = Views(self._find(name))
+        return views
+
+
+def header_value(field: str) -> Any:
+    """A property for a field of the header."""
+    index = HEADER_FIELDS.index(field)
+    return property(lambda self: self._header[index])
+
+
+def leading(array: str, field: str, more: int = 0) -> Any:
+    """A property for as many rows of an array as a field of the header says."""
+    index = HEADER_FIELDS.index(field)
+    return property(lambda self: self._arrays[array][self._header[index] + more])
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A batch's decodes or its prefills, as a batch of their own."""
+
+    requests: slice
+    """Their rows in the batch's per-request arrays."""
+    tokens: slice
+    query_start_loc: Tensor
+    seq_start_loc: Tensor
+    seq_lens: Tensor
+    num_computed_tokens: Tensor
+    max_query_len: int
+    max_seq_len: int
+
+
+class Metadata:
+    """What all layers share. Tensors are int32, on the cache's device, and as long as the padded
+    batch, unless they say otherwise. Padding has length 0 and points at the null block.
+    """
+
+    def __init__(self, config: CacheConfig, header: memoryview, arrays: Arrays) -> None:
+        self.config = config
+        self._header = header
+        self._arrays = arrays
+
+    num_requests: int = header_value("num_requests")
+    num_tokens: int = header_value("num_tokens")
+    padded_requests: int = header_value("padded_requests")
+    padded_tokens: int = header_value("padded_tokens")
+    num_decodes: int = header_value("num_decodes")
+    """They lead the batch. A decode continues a request by one token, and its drafts."""
+    num_decode_tokens: int = header_value("num_decode_tokens")
+    max_query_len: int = header_value("max_query_len")
+    max_seq_len: int = header_value("max_seq_len")
+    max_decode_query_len: int = header_value("max_decode_query_len")
+    max_decode_seq_len: int = header_value("max_decode_seq_len")
+    max_prefill_query_len: int = header_value("max_prefill_query_len")
+    max_prefill_seq_len: int = header_value("max_prefill_seq_len")
+    total_drafts: int = header_value("num_drafts")
+    first_request: int = header_value("first_request")
+    """Where a micro-batch starts in the whole batch."""
+    first_token: int = header_value("first_token")
+
+    positions: Tensor = leading("positions", "padded_tokens")
+    """int64."""
+    query_start_loc: Tensor = leading("query_start_loc", "padded_requests", 1)
+    query_start_loc_host: Tensor = leading("query_start_loc_host", "padded_requests", 1)
+    seq_start_loc: Tensor = leading("seq_start_loc", "padded_requests", 1)
+    seq_lens: Tensor = leading("seq_lens", "padded_requests")
+    seq_lens_host: Tensor = leading("seq_lens_host", "padded_requests")
+    local_seq_lens: Tensor = leading("local_seq_lens", "padded_requests")
+    """The tokens that this context-parallel rank keeps."""
+    local_seq_lens_host: Tensor = leading("local_seq_lens_host", "padded_requests")
+    num_computed_tokens: Tensor = leading("num_computed_tokens", "padded_requests")
+    """The context lengths: each request's first position."""
+    num_computed_tokens_host: Tensor = leading("num_computed_tokens_host", "padded_requests")
+    num_drafts: Tensor = leading("num_drafts", "padded_requests")
+    num_drafts_host: Tensor = leading("num_drafts_host", "padded_requests")
+
+    rows: Tensor = leading("rows", "num_requests")
+    """Each request's row, which it keeps while it is live. Not padded."""
+    rows_host: Tensor = leading("rows_host", "num_requests")
+    order: Tensor = leading("order", "num_requests")
+    """Each request's index in the step, as the scheduler listed them. Not padded."""
+    order_host: Tensor = leading("order_host", "num_requests")
+    token_order: Tensor = leading("token_order", "padded_tokens")
+    """The same for tokens: `input_ids[token_order]` is in batch order."""
+    embedding_sources: Tensor = leading("embedding_sources", "num_embeddings")
+    """`hidden[embedding_targets] = embeddings[embedding_sources]` places multimodal embeddings."""
+    embedding_targets: Tensor = leading("embedding_targets", "num_embeddings")
+
+    @property
+    def num_prefills(self) -> int:
+        return self.num_requests - self.num_decodes
+
+    @property
+    def num_prefill_tokens(self) -> int:
+        return self.num_tokens - self.num_decode_tokens
+
+    @property
+    def _decode_rows(self) -> int:
+        """A batch of decodes alone keeps its padding, as a CUDA graph needs."""
+        return self.num_decodes if self.num_prefills else self.padded_requests
+
+    @property
+    def _prefill_rows(self) -> tuple[int, int]:
+        return self.num_decodes, self.num_requests
+
+    @property
+    def decodes(self) -> Phase | None:
+        """Padded only if there is no prefill."""
+        if not self.num_decodes:
+            return None
+        tokens = self.num_decode_tokens if self.num_prefills else self.padded_tokens
+        maxima = self.max_decode_query_len, self.max_decode_seq_len
+        return self._phase("", (0, self._decode_rows), slice(0, tokens), *maxima)
+
+    @property
+    def prefills(self) -> Phase | None:
+        """Never padded."""
+        if not self.num_prefills:
+            return None
+        tokens = slice(self.num_decode_tokens, self.num_tokens)
+        maxima = self.max_prefill_query_len, self.max_prefill_seq_len
+        return self._phase("prefill_", self._prefill_rows, tokens, *maxima)
+
+    def _phase(self, prefix: str, rows: tuple[int, int], tokens: slice, *maxima: int) -> Phase:
+        arrays, count = self._arrays, rows[1] - rows[0]
+        return Phase(
+            slice(*rows),
+            tokens,
+            arrays[prefix + "query_start_loc"][count + 1],
+            arrays[prefix + "seq_start_loc"][count + 1],
+            arrays["seq_lens"][rows],
+            arrays["num_computed_tokens"][rows],
+            *maxima,
+        )
+
+    def padded(self, num_requests: int, num_tokens: int) -> Self:
+        """The same batch at the same addresses, padded to other sizes."""
+        header = memoryview(bytearray(self._header)).cast("i")
+        for name, size, least, most in (
+            ("padded_requests", num_requests, self.num_requests, self.config.max_requests),
+            ("padded_tokens", num_tokens, self.num_tokens, self.config.max_batch_tokens),
+        ):
+            if not least <= size <= most:
+                raise InvalidArgument(f"{name} must be from {least} to {most}, not {size}")
+            header[HEADER_FIELDS.index(name)] = size
+        return self._with_header(header)
+
+    def _with_header(self, header: memoryview) -> Self:
+        other = copy.copy(self)
+        other._header = header
+        return other
+
+
+class GroupMetadata(Metadata):
+    """What one group's layers need. Each back end adds its own arrays."""
+
+    def __init__(
+        self,
+        config: CacheConfig,
+        header: memoryview,
+        arrays: Arrays,
+        group: Group,
+        shared: dict[str, Any],
+    ) -> None:
+        super().__init__(config, header, arrays)
+        self.group = group
+        self._shared = shared  # For what a back end makes once per worker.

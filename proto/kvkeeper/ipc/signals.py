@@ -1,0 +1,41 @@
+"""What a server and a worker say to each other after the handshake.
+
+Each message is a SIGNAL, (kind, value, step number), and then a payload.
+"""
+
+import struct
+
+from kvkeeper.v1.config_pb2 import CacheConfig
+from kvkeeper.v1.errors import InvalidArgument, KvkeeperError
+
+SIGNAL = struct.Struct("<IIQ")
+
+# From the server.
+READY = 1  # value: the frame's slot; payload: the step's attachment
+DUMMY_READY = 2  # value: the frame's slot
+DISMISSED = 3  # value: a status code; payload: the reason, in UTF-8
+
+# From the worker.
+DONE = 4  # value: how many accepted counts; payload: those as int32, then an attachment
+DUMMY = 5  # payload: DUMMY_SHAPE
+GOODBYE = 6
+
+DUMMY_SHAPE = struct.Struct("<III")
+"""Requests, tokens and sequence length."""
+
+
+def dismissal(error: KvkeeperError) -> bytes:
+    return SIGNAL.pack(DISMISSED, error.code.value[0], 0) + str(error).encode()
+
+
+def check_dummy_shape(
+    config: CacheConfig, num_requests: int, num_tokens: int, seq_len: int
+) -> None:
+    most_tokens = min(config.max_batch_tokens, num_requests * config.max_model_len)
+    for name, value, least, most in (
+        ("num_requests", num_requests, 1, config.max_requests),
+        ("num_tokens", num_tokens, num_requests, most_tokens),
+        ("seq_len", seq_len, 0, config.max_model_len),
+    ):
+        if not least <= value <= most:
+            raise InvalidArgument(f"a dummy frame's {name} must be {least} to {most}, not {value}")
