@@ -1,0 +1,247 @@
+"""One named cache: who may drive it, and what happens when one of them fails."""
+
+import contextlib
+import hmac
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+
+from kvkeeper.config.limits import MAX_STEPS_AHEAD
+from kvkeeper.ipc.channel import Channel
+from kvkeeper.ipc.signals import DUMMY_READY, SIGNAL
+from kvkeeper.kernels.tables import Records
+from kvkeeper.server.crew import Crew, Worker
+from kvkeeper.server.peers import Peer, QueuePeer
+from kvkeeper.server.pipeline import Pipeline, refused
+from kvkeeper.server.store import Store
+from kvkeeper.v1 import cache_pb2
+from kvkeeper.v1.config_pb2 import CacheConfig
+from kvkeeper.v1.errors import (
+    Aborted,
+    DeadlineExceeded,
+    FailedPrecondition,
+    KvkeeperError,
+)
+from kvkeeper.v1.step_pb2 import EpochEnded, Join, Joined, OpenSessionResponse, StreamStepsResponse
+
+logger = logging.getLogger(__name__)
+
+_FENCED = "another scheduler has taken over the cache"
+
+
+class Cache:
+    """Any thread may call any method."""
+
+    def __init__(self, name: str, config: CacheConfig, store: Store, memory_bytes: int) -> None:
+        self.name, self.config, self.memory_bytes = name, config, memory_bytes
+        self._store = store
+        self._pipeline = Pipeline(store)
+        self.header, self.stats = self._pipeline.header, self._pipeline.stats
+        self._lock = threading.Lock()
+        self._gone: KvkeeperError | None = None
+        self._session = b""
+        self._scheduler: Peer | None = None
+        self._last_ending = EpochEnded()
+        self._crew = Crew(store, self._pipeline, self._lock)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[None]:
+        with self._lock:
+            if self._gone:
+                raise type(self._gone)(*self._gone.args)
+            yield
+
+    def check_fingerprint(self, fingerprint: str) -> None:
+        if fingerprint and fingerprint != self.config.model_fingerprint:
+            raise FailedPrecondition(
+                f"model_fingerprint: cache {self.name!r} holds the keys and values of "
+                f"{self.config.model_fingerprint!r}, not {fingerprint[:256]!r}"
+            )
+
+    # Schedulers
+
+    def open_session(self) -> OpenSessionResponse:
+        pipeline, session = self._pipeline, secrets.token_bytes(16)
+        with self._open():
+            self._session = session
+            self._dismiss_scheduler(FailedPrecondition(_FENCED))
+            pipeline.drop_queued(_FENCED)
+        while True:  # Until the worker has finished, or its deadline has ended the epoch.
+            with self._open():
+                self._check_session(session)
+                if pipeline.waiting_for:
+                    self._end_epoch("scheduler", _FENCED)
+                if not len(pipeline):
+                    return OpenSessionResponse(
+                        header=self.header,
+                        session=session,
+                        next_step=pipeline.next_number,
+                        max_steps_ahead=MAX_STEPS_AHEAD,
+                        rows=self._store.ledger.ids,
+                    )
+            time.sleep(0.001)
+
+    def join(self, request: Join, peer: Peer) -> None:
+        with self._open():
+            if request.header.incarnation not in (0, self.header.incarnation):
+                raise FailedPrecondition(f"cache {self.name!r} is a new one: its content is gone")
+            self._check_session(request.session)
+            self._dismiss_scheduler(Aborted("the session has joined on another stream"))
+            self._scheduler = peer
+            peer.send(StreamStepsResponse(header=self.header, joined=Joined()).SerializeToString())
+            if 0 < request.header.epoch < self.header.epoch:
+                for answer in self._pipeline.answers.values():  # The safe tokens include these.
+                    peer.send(answer)
+                self._announce_ending(peer)
+
+    def leave(self, peer: Peer) -> None:
+        with self._lock:
+            if self._scheduler is peer:
+                self._scheduler = None
+
+    def wait_for_answers(self, peer: QueuePeer) -> None:
+        while not peer.is_closed:
+            with self._lock:
+                if not self._pipeline.owes(peer):
+                    return
+            time.sleep(0.01)
+
+    def submit(self, step: bytes, peer: Peer) -> None:
+        with self._lock:
+            if peer is self._scheduler:
+                self._pipeline.submit(step, peer)
+
+    def submit_without_session(self, step: bytes, peer: Peer) -> None:
+        with self._open():
+            if self._scheduler is not None:
+                raise FailedPrecondition(f"a scheduler's stream drives cache {self.name!r}")
+            self._session = b""
+            self._pipeline.submit(step, peer)
+
+    def end_epoch(self, session: bytes, epoch: int, reason: str) -> EpochEnded:
+        with self._open():
+            self._check_session(session)
+            if epoch == self.header.epoch:
+                self._end_epoch("scheduler", f"the scheduler ended the epoch: {reason[:1024]!r}")
+            return self._last_ending
+
+    def _check_session(self, session: bytes) -> None:
+        if not self._session or not hmac.compare_digest(session, self._session):
+            raise FailedPrecondition(_FENCED)
+
+    def _dismiss_scheduler(self, error: KvkeeperError) -> None:
+        peer, self._scheduler = self._scheduler, None
+        if peer is not None:
+            hang_up(peer, error)
+
+    # Workers
+
+    def attach(self, channel: Channel) -> Worker:
+        with self._open():
+            worker = self._crew.admit(channel)
+        logger.info("a worker has attached to cache %r", self.name)
+        return worker
+
+    def complete(self, worker: Worker, number: int, counts: bytes, attachment: bytes) -> None:
+        with self._lock:
+            if worker.peer is not self._pipeline.worker:
+                raise Aborted("this worker has no frame")
+            self._pipeline.complete(number, counts, attachment)
+
+    def build_dummy(self, worker: Worker, *shape: int) -> None:
+        with self._lock:
+            if worker in self._crew.members:
+                self._store.frames.build_dummy(worker.dummy_slot, *shape)
+                worker.peer.send(SIGNAL.pack(DUMMY_READY, worker.dummy_slot, 0))
+
+    def detach(self, worker: Worker, error: KvkeeperError | None) -> None:
+        """Without an error, and with no frame in its hands, a worker leaves the epoch as it is."""
+        with self._lock:
+            if worker not in self._crew.members:
+                return
+            failed = worker.peer is self._pipeline.worker and (error or self._pipeline.signalled)
+            error = error or Aborted("it has left")
+            self._crew.dismiss(worker, error)
+            if failed:
+                self._end_epoch("worker_failed", f"the worker failed: {error}")
+            self._crew.resume()
+
+    def enforce_deadline(self, seconds: float) -> None:
+        with self._lock:
+            pipeline = self._pipeline
+            if pipeline.signalled and time.perf_counter() - pipeline.worker_since > seconds:
+                reason = f"the worker took more than {seconds:g} s for a step"
+                self._crew.dismiss(self._crew.members[0], DeadlineExceeded(reason))
+                self._end_epoch("worker_hung", reason)
+
+    def _end_epoch(self, cause: str, reason: str) -> None:
+        if self._pipeline.signalled and self._pipeline.worker:
+            self._crew.dismiss(self._crew.members[0], Aborted(reason))
+        self._last_ending, senders = self._pipeline.end_epoch(reason)
+        self.stats.recoveries[cause] += 1
+        for peer in senders | ({self._scheduler} if self._scheduler else set()):
+            self._announce_ending(peer)
+        self._crew.resume()
+        logger.warning("cache %r is in epoch %d: %s", self.name, self.header.epoch, reason)
+
+    def _announce_ending(self, peer: Peer) -> None:
+        response = StreamStepsResponse(header=self.header, epoch_ended=self._last_ending)
+        peer.send(response.SerializeToString())
+
+    # Everyone
+
+    def describe(self) -> cache_pb2.Cache:
+        return cache_pb2.Cache(name=self.name, config=self.config, status=self.status())
+
+    def status(self) -> cache_pb2.CacheStatus:
+        """Read without the lock, so that watching never stalls a step."""
+        pipeline, occupancy = self._pipeline, self._store.surveyor.survey()
+        return cache_pb2.CacheStatus(
+            header=self.header,
+            device=self._store.memory.placement.device,
+            memory_bytes=self.memory_bytes,
+            live_requests=len(self._store.ledger.ids),
+            blocks_in_use=occupancy.in_use,
+            blocks_indexed=occupancy.indexed,
+            occupancy=occupancy.picture,
+            queued_steps=len(pipeline),
+            next_step=pipeline.next_number,
+            workers=len(self._crew.members),
+            has_scheduler=self._scheduler is not None,
+            waiting_for=pipeline.waiting_for,
+        )
+
+    @property
+    def prefix_hit_tokens(self) -> int:
+        return self._store.ledger.prefix_hit_tokens
+
+    def live_requests(self) -> list[cache_pb2.LiveRequest]:
+        with self._open():
+            return self._store.ledger.live_requests()
+
+    def index_entries(self) -> Records:
+        with self._open():
+            return self._store.index.entries()
+
+    def drop_index(self) -> None:
+        with self._open():
+            self._store.index.clear()
+            self._pipeline.drop_pending_entries()
+
+    def close(self, error: KvkeeperError) -> None:
+        """Tells everyone why, and lets go of the memory."""
+        with self._open():
+            self._gone = error
+            self._dismiss_scheduler(error)
+            for worker in list(self._crew.members):
+                self._crew.dismiss(worker, error)
+            for peer in self._pipeline.end_epoch(str(error))[1]:
+                hang_up(peer, error)
+            self._store.close()
+
+
+def hang_up(scheduler: Peer, error: KvkeeperError) -> None:
+    scheduler.send(StreamStepsResponse(closed=refused(error)).SerializeToString())
+    scheduler.close()

@@ -1,0 +1,76 @@
+"""A cache's workers: the one that gets the frames, a standby, and those that may still write."""
+
+import contextlib
+import itertools
+import os
+import threading
+from dataclasses import dataclass
+
+from kvkeeper.config.limits import MAX_WORKERS
+from kvkeeper.ipc import lease
+from kvkeeper.ipc.channel import Channel
+from kvkeeper.ipc.frame_layout import SLOTS, STEP_SLOTS
+from kvkeeper.ipc.signals import dismissal
+from kvkeeper.server.peers import Peer, SocketPeer
+from kvkeeper.server.pipeline import Pipeline
+from kvkeeper.server.store import Store
+from kvkeeper.v1.errors import KvkeeperError, ResourceExhausted
+from kvkeeper.v1.local_pb2 import Welcome
+
+
+@dataclass(frozen=True, eq=False)
+class Worker:
+    peer: Peer
+    lease: int
+    dummy_slot: int
+
+
+class Crew:
+    """The caller holds `lock`, which is the cache's."""
+
+    def __init__(self, store: Store, pipeline: Pipeline, lock: threading.Lock) -> None:
+        self.members: list[Worker] = []
+        """In the order of their turn."""
+        self._store, self._pipeline, self._lock = store, pipeline, lock
+        self._leases = itertools.count()
+
+    def admit(self, channel: Channel) -> Worker:
+        """Sends the memory's descriptors."""
+        if len(self.members) == MAX_WORKERS:
+            raise ResourceExhausted(f"the cache has its limit of {MAX_WORKERS} workers")
+        slot = min(set(range(STEP_SLOTS, SLOTS)) - {member.dummy_slot for member in self.members})
+        worker, memory = Worker(SocketPeer(channel), next(self._leases), slot), self._store.memory
+        welcome = Welcome(lease=worker.lease)
+        welcome.MergeFrom(memory.placement)
+        fd = lease.grant(memory.host, worker.lease)
+        try:
+            channel.send_with_fds(welcome.SerializeToString(), [fd, *memory.device_fds])
+        finally:
+            os.close(fd)
+        self._store.frames.forget(slot)
+        self.members.append(worker)
+        self.resume()
+        return worker
+
+    def dismiss(self, worker: Worker, error: KvkeeperError) -> None:
+        """A closed socket does not prove that a writer is gone. Only its lease does."""
+        self.members.remove(worker)
+        worker.peer.send(dismissal(error))
+        worker.peer.close()
+        if worker.peer is self._pipeline.worker:
+            self._pipeline.worker = None
+            if not lease.is_free(self._store.memory.host, worker.lease):
+                self._pipeline.suspects += 1
+                threading.Thread(target=self._outwait, args=(worker,), daemon=True).start()
+
+    def _outwait(self, worker: Worker) -> None:
+        with contextlib.suppress(FileNotFoundError):  # The cache has been deleted.
+            lease.wait_until_free(self._store.memory.host, worker.lease)
+        with self._lock:
+            self._pipeline.suspects -= 1
+            self.resume()
+
+    def resume(self) -> None:
+        """Gives the frames to the worker whose turn it is."""
+        self._pipeline.worker = self.members[0].peer if self.members else None
+        self._pipeline.advance()

@@ -1,0 +1,83 @@
+"""The Unix socket for workers, and for schedulers that share the server's host."""
+
+import contextlib
+import logging
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+
+from google.protobuf.message import DecodeError
+
+from kvkeeper.config.limits import MAX_CONNECTIONS
+from kvkeeper.ipc.channel import Channel
+from kvkeeper.server.peers import SocketPeer
+from kvkeeper.server.pipeline import refused
+from kvkeeper.server.registry import Registry
+from kvkeeper.server.streams import serve_scheduler, serve_worker
+from kvkeeper.v1.cache_pb2 import LocalSocket
+from kvkeeper.v1.errors import KvkeeperError
+from kvkeeper.v1.local_pb2 import Hello, Welcome
+
+logger = logging.getLogger(__name__)
+
+_HELLO_SECONDS = 5
+
+
+class LocalListener:
+    """One thread per connection, asleep in `recv`: the shortest way from a message to its work."""
+
+    def __init__(
+        self, listener: socket.socket, registry: Registry, allows: Callable[[socket.socket], bool]
+    ) -> None:
+        self.description = LocalSocket(
+            path=listener.getsockname(), greeting=secrets.token_bytes(16)
+        )
+        self._listener, self._registry, self._allows = listener, registry, allows
+        self._room = threading.Semaphore(MAX_CONNECTIONS)
+        self._closed = threading.Event()
+        threading.Thread(target=self._accept, name="local-socket", daemon=True).start()
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:  # Closed, or out of descriptors for now.
+                self._closed.wait(0.05)
+                continue
+            if not self._allows(connection):
+                connection.close()
+            elif not self._room.acquire(blocking=False):
+                logger.warning("refused a local peer: the limit is %d", MAX_CONNECTIONS)
+                connection.close()
+            else:
+                threading.Thread(
+                    target=self._serve, args=(Channel(connection),), daemon=True
+                ).start()
+        self._listener.close()
+
+    def _serve(self, channel: Channel) -> None:
+        try:
+            with contextlib.suppress(OSError, DecodeError):
+                self._converse(channel)
+        finally:
+            channel.close()
+            self._room.release()
+
+    def _converse(self, channel: Channel) -> None:
+        try:
+            channel.socket.settimeout(_HELLO_SECONDS)
+            channel.send(self.description.greeting)
+            hello = Hello.FromString(channel.receive())
+            channel.socket.settimeout(None)
+            if hello.HasField("join"):
+                requests = iter(channel.receive, None)
+                serve_scheduler(self._registry, hello.join, requests, SocketPeer(channel))
+            else:
+                serve_worker(self._registry.redeem(hello.ticket), channel)
+        except KvkeeperError as error:
+            channel.send(Welcome(refused=refused(error)).SerializeToString())
+
+    def close(self) -> None:
+        self._closed.set()
+        self._listener.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,86 @@
+"""Ways to write to a peer without ever waiting for it."""
+
+import socket
+import threading
+from collections import deque
+from collections.abc import Iterator
+from queue import SimpleQueue
+from typing import Protocol
+
+from kvkeeper.config.limits import MAX_STEPS_AHEAD
+from kvkeeper.ipc.channel import LENGTH, Channel
+
+_MOST_UNREAD = 8 * MAX_STEPS_AHEAD
+"""More than a peer can be owed unless it keeps asking and never reads. It is then cut off."""
+
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+class Peer(Protocol):
+    def send(self, message: bytes) -> None:
+        """Never blocks and never raises: a broken connection shows on its reading side."""
+
+    def close(self) -> None: ...
+
+
+class SocketPeer:
+    """Writes at once. Only what the socket will not take goes to a thread."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._lock = threading.Lock()
+        self._backlog: deque[bytes] = deque()
+
+    def send(self, message: bytes) -> None:
+        data = LENGTH.pack(len(message)) + message
+        with self._lock:
+            if not self._backlog:
+                try:
+                    sent = self._channel.socket.send(data, _AT_ONCE)
+                except BlockingIOError:
+                    sent = 0
+                except OSError:
+                    return
+                if sent < len(data):
+                    self._backlog.append(data[sent:])
+                    threading.Thread(target=self._drain, daemon=True).start()
+            elif len(self._backlog) < _MOST_UNREAD:
+                self._backlog.append(data)
+            else:
+                self.close()
+
+    def _drain(self) -> None:
+        more = True
+        while more:
+            try:
+                self._channel.socket.sendall(self._backlog[0], socket.MSG_NOSIGNAL)
+            except OSError:
+                self.close()
+            with self._lock:
+                self._backlog.popleft()
+                more = bool(self._backlog)
+
+    def close(self) -> None:
+        self._channel.shut_down()
+
+
+class QueuePeer:
+    """For a gRPC handler, which takes the messages by iterating."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[bytes | None] = SimpleQueue()
+        self.is_closed = False
+
+    def send(self, message: bytes) -> None:
+        if self._queue.qsize() >= _MOST_UNREAD:
+            self.close()
+        elif not self.is_closed:
+            self._queue.put(message)
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self._queue.put(None)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._queue.get, None)

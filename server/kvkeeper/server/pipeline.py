@@ -1,0 +1,276 @@
+"""The life of a step: queued, accepted, signalled, done. The caller holds the cache's lock."""
+
+import logging
+import secrets
+from collections import deque
+from collections.abc import Sequence
+from time import perf_counter
+
+from kvkeeper.config.limits import MAX_ATTACHMENT_BYTES, MAX_STEPS_AHEAD
+from kvkeeper.ipc.frame_layout import HEADER_FIELDS, STEP_SLOTS
+from kvkeeper.ipc.signals import READY, SIGNAL
+from kvkeeper.kernels.columns import Field
+from kvkeeper.kernels.moves import Moves
+from kvkeeper.server.peers import Peer
+from kvkeeper.server.recovery import safe_tokens
+from kvkeeper.server.stats import Stats
+from kvkeeper.server.store import Store
+from kvkeeper.v1.cache_pb2 import Header
+from kvkeeper.v1.errors import (
+    Aborted,
+    FailedPrecondition,
+    InvalidArgument,
+    KvkeeperError,
+    ResourceExhausted,
+)
+from kvkeeper.v1.step_pb2 import EpochEnded, StepRefused, StepWaiting, StreamStepsResponse
+
+logger = logging.getLogger(__name__)
+
+_NUMBER, _EPOCH = Field.NUMBER.value, Field.EPOCH.value
+_ATTACHMENT, _PUBLISHED = Field.ATTACHMENT.value, Field.PUBLISHED_BLOCKS.value
+_NUM_TOKENS, _NUM_DECODE_TOKENS, _NUM_DRAFTS = map(
+    HEADER_FIELDS.index, ("num_tokens", "num_decode_tokens", "num_drafts")
+)
+
+
+def refused(error: KvkeeperError, number: int = 0) -> StepRefused:
+    return StepRefused(number=number, code=error.code.value[0], message=str(error))
+
+
+class _Step:
+    # Set when the step is accepted.
+    slot: int
+    serial: int
+    num_tokens: int
+    has_drafts: bool
+    moves: Sequence[Moves]
+    signal: bytes
+    times: tuple[float, float, float]
+    told_to_wait = False
+
+    def __init__(self, message: bytes, number: int, publishes: bool, peer: Peer) -> None:
+        self.message, self.number, self.publishes, self.peer = message, number, publishes, peer
+
+
+class Pipeline:
+    def __init__(self, store: Store) -> None:
+        self.header = Header(incarnation=secrets.randbits(64) or 1, epoch=1)
+        self.stats = Stats()
+        self.next_number = 1
+        self.worker: Peer | None = None
+        self.suspects = 0
+        """Dismissed workers that could still write. Nothing moves while there is one."""
+        self.worker_since = 0.0
+        """When the worker could start on its oldest frame."""
+        self.signalled = 0
+        """How many of the accepted steps, the oldest ones, the worker has."""
+        self.answers: dict[int, bytes] = {}
+        """To the last steps done, for a scheduler that sends them again."""
+        self._store = store
+        self._epoch = 1
+        self._queued: deque[_Step] = deque()
+        self._accepted: deque[_Step] = deque()
+        # A stack: the slot just freed is the one that the CPU's caches hold.
+        self._free_slots = list(reversed(range(STEP_SLOTS)))
+
+    def __len__(self) -> int:
+        return len(self._queued) + len(self._accepted)
+
+    @property
+    def waiting_for(self) -> str:
+        if self.suspects and len(self):
+            return "a failed worker to release the cache's memory"
+        return "a worker to attach" if self.worker is None and len(self) else ""
+
+    def owes(self, peer: Peer) -> bool:
+        return any(step.peer is peer for step in (*self._accepted, *self._queued))
+
+    def submit(self, message: bytes, peer: Peer) -> None:
+        scanner, number = self._store.scanner, 0
+        try:
+            scanner.scan(message)
+            sizes = scanner.sizes
+            number = sizes[_NUMBER] or self.next_number
+            if sizes[_EPOCH] and sizes[_EPOCH] != self._epoch:
+                raise Aborted(f"step {number} is for epoch {sizes[_EPOCH]}, not {self._epoch}")
+            if number != self.next_number:
+                self._repeat(number, peer)
+                return
+            if len(self._queued) + len(self._accepted) >= MAX_STEPS_AHEAD:
+                raise ResourceExhausted(f"past the limit of {MAX_STEPS_AHEAD} unanswered steps")
+            if sizes[_ATTACHMENT] > MAX_ATTACHMENT_BYTES:
+                raise ResourceExhausted(
+                    f"attachment: past the limit of {MAX_ATTACHMENT_BYTES} bytes"
+                )
+        except KvkeeperError as error:
+            self._refuse(number, peer, error)
+            return
+        self.next_number += 1
+        self._queued.append(_Step(message, number, sizes[_PUBLISHED] > 0, peer))
+        self.advance()
+
+    def _repeat(self, number: int, peer: Peer) -> None:
+        if number > self.next_number:
+            raise Aborted(f"step {number} is out of turn: the next is {self.next_number}")
+        if number in self.answers:
+            peer.send(self.answers[number])
+            return
+        for step in (*self._accepted, *self._queued):
+            if step.number == number:
+                if step.peer is not peer:
+                    self._tell(step.peer, refused=refused(Aborted("it was sent again"), number))
+                step.peer, step.told_to_wait = peer, False
+                self._tell_waiting()
+                return
+        raise FailedPrecondition(f"step {number} is too old: the next is {self.next_number}")
+
+    def advance(self) -> None:
+        """Takes every step as far as it can go."""
+        queued, accepted = self._queued, self._accepted
+        while not self.suspects:
+            if self.signalled < len(accepted) and self._start(accepted[self.signalled]):
+                continue
+            # Positions after a step with drafts depend on how many are accepted.
+            if not queued or not self._free_slots or (accepted and accepted[-1].has_drafts):
+                break
+            self._accept(queued.popleft())
+        if self.worker is None or self.suspects:
+            self._tell_waiting()
+
+    def _accept(self, step: _Step) -> None:
+        """Checks a step and builds its frame, which may overlap with the steps before it."""
+        store, slot, began = self._store, self._free_slots[-1], perf_counter()
+        scanner = store.scanner
+        scanner.scan(step.message)
+        try:
+            step.moves = store.ledger.apply(step.message, slot)
+        except KvkeeperError as error:
+            self._refuse(step.number, step.peer, error)
+            self.drop_queued(f"step {step.number}, before it, was refused")
+            self.next_number = step.number
+            return
+        checked = perf_counter()
+        store.frames.build(slot)
+        header, start = store.frames.headers[slot], scanner.starts[_ATTACHMENT]
+        attachment = step.message[start : start + scanner.sizes[_ATTACHMENT]]
+        step.slot, step.serial = self._free_slots.pop(), store.ledger.serial
+        step.num_tokens, step.has_drafts = header[_NUM_TOKENS], header[_NUM_DRAFTS] > 0
+        step.signal = SIGNAL.pack(READY, slot, step.number) + attachment
+        step.times = began, checked, perf_counter()
+        self._accepted.append(step)
+
+    def _start(self, step: _Step) -> bool:
+        """Hands the step to the worker, or finishes it if it is empty. False if it must wait."""
+        if self.signalled and (step.moves or not step.num_tokens):
+            return False
+        if step.num_tokens and self.worker is None:
+            return False
+        if step.moves:
+            self._move(step.moves)
+        else:
+            self._store.launcher.wait()
+        if self.worker is not None and step.num_tokens:
+            self.worker.send(step.signal)
+            if not self.signalled:
+                self.worker_since = perf_counter()
+            self.signalled += 1
+        else:
+            self._finish((), b"")
+        return True
+
+    def _move(self, phases: Sequence[Moves]) -> None:
+        launcher, began = self._store.launcher, perf_counter()
+        for moves in phases:
+            self.stats.bytes_moved += launcher.move(moves)
+        launcher.wait()
+        self.stats.moves.add(perf_counter() - began)
+
+    def complete(self, number: int, counts: bytes, attachment: bytes) -> None:
+        """Takes the worker's report on its oldest frame. Raises if the report cannot be right."""
+        if not self.signalled or number != self._accepted[0].number:
+            raise InvalidArgument(f"step {number} was reported done out of turn")
+        if len(attachment) > MAX_ATTACHMENT_BYTES:
+            raise ResourceExhausted(f"attachment: past the limit of {MAX_ATTACHMENT_BYTES} bytes")
+        step = self._accepted[0]
+        accepted: list[int] = []
+        if step.has_drafts or counts:
+            accepted, moves = self._store.ledger.settle(step.slot, counts)
+            if len(moves):
+                self._move([moves])
+        self.signalled -= 1
+        now = perf_counter()
+        self.stats.worker.add(now - self.worker_since)
+        self.worker_since = now
+        self._finish(accepted if step.has_drafts else (), attachment)
+        self.advance()
+
+    def _finish(self, accepted: Sequence[int], attachment: bytes) -> None:
+        step, store, stats = self._accepted.popleft(), self._store, self.stats
+        if step.publishes and (untrue := store.index.publish(step.message, step.serial)):
+            stats.untrue_entries += untrue
+            logger.warning("step %d published %d states that it does not hold", step.number, untrue)
+        response = StreamStepsResponse(header=self.header)
+        done = response.done
+        done.number = step.number
+        if accepted:
+            done.accepted.extend(accepted)
+        if attachment:
+            done.attachment = attachment
+        answer = self.answers[step.number] = response.SerializeToString()
+        step.peer.send(answer)
+        if len(self.answers) > MAX_STEPS_AHEAD:
+            del self.answers[next(iter(self.answers))]
+        self._free_slots.append(step.slot)
+
+        began, checked, built = step.times
+        decode_tokens = store.frames.headers[step.slot][_NUM_DECODE_TOKENS]
+        stats.steps += 1
+        stats.decode_tokens += decode_tokens
+        stats.prefill_tokens += step.num_tokens - decode_tokens
+        stats.check.add(checked - began)
+        stats.frame.add(built - checked)
+
+    def drop_queued(self, reason: str) -> None:
+        """Refuses the steps that have not been checked yet."""
+        self.next_number -= len(self._queued)
+        while self._queued:
+            step = self._queued.popleft()
+            self._refuse(step.number, step.peer, Aborted(reason))
+
+    def drop_pending_entries(self) -> None:
+        for step in (*self._accepted, *self._queued):
+            step.publishes = False
+
+    def end_epoch(self, reason: str) -> tuple[EpochEnded, set[Peer]]:
+        """Fails every unanswered step and clears the rows. Returns those steps' senders too."""
+        store, failed = self._store, self._accepted
+        first_serial = failed[0].serial if failed else store.ledger.serial + 1
+        batches = [store.ledger.batches[step.slot] for step in failed]
+        safe = safe_tokens(store.ledger, store.index, batches, first_serial)
+        senders = {step.peer for step in (*failed, *self._queued)}
+        store.ledger.clear(first_serial)
+        self._free_slots += [step.slot for step in failed]
+        for slot in self._free_slots:
+            store.frames.forget(slot)
+        failed.clear()
+        self._queued.clear()
+        self.signalled = 0
+        self._epoch = self.header.epoch = self._epoch + 1
+        return EpochEnded(reason=reason, next_step=self.next_number, safe_tokens=safe), senders
+
+    def _tell_waiting(self) -> None:
+        if reason := self.waiting_for:
+            for step in (*self._accepted, *self._queued):
+                if not step.told_to_wait:
+                    step.told_to_wait = True
+                    self._tell(
+                        step.peer, waiting=StepWaiting(number=step.number, waiting_for=reason)
+                    )
+
+    def _refuse(self, number: int, peer: Peer, error: KvkeeperError) -> None:
+        self.stats.refusals[error.code.name] += 1
+        self._tell(peer, refused=refused(error, number))
+
+    def _tell(self, peer: Peer, **response: StepRefused | StepWaiting) -> None:
+        peer.send(StreamStepsResponse(header=self.header, **response).SerializeToString())  # type: ignore[arg-type]

@@ -1,0 +1,63 @@
+"""The loops that read from a scheduler and from a worker, whichever way they are connected."""
+
+import logging
+from collections.abc import Iterator
+
+from google.protobuf.message import DecodeError
+
+from kvkeeper.ipc.channel import Channel
+from kvkeeper.ipc.signals import DONE, DUMMY, DUMMY_SHAPE, GOODBYE, SIGNAL
+from kvkeeper.server.cache import Cache, hang_up
+from kvkeeper.server.peers import Peer
+from kvkeeper.server.registry import Registry
+from kvkeeper.v1.errors import InvalidArgument, KvkeeperError, Unavailable
+from kvkeeper.v1.packed import Envelope
+from kvkeeper.v1.step_pb2 import Join
+
+logger = logging.getLogger(__name__)
+
+
+def serve_scheduler(registry: Registry, join: Join, requests: Iterator[bytes], peer: Peer) -> None:
+    """Returns when the scheduler stops sending. It may still be owed answers."""
+    cache = None
+    try:
+        cache = registry.get(join.cache)
+        cache.join(join, peer)
+        parse, submit = Envelope.FromString, cache.submit
+        for request in requests:
+            envelope = parse(request)
+            if not (step := envelope.step) and not envelope.HasField("step"):
+                raise InvalidArgument("step: every request after the first must have one")
+            submit(step, peer)
+    except DecodeError:
+        hang_up(peer, InvalidArgument("a request is not a valid StreamStepsRequest"))
+    except KvkeeperError as error:
+        hang_up(peer, error)
+    finally:
+        if cache:
+            cache.leave(peer)
+
+
+def serve_worker(cache: Cache, channel: Channel) -> None:
+    """Returns when the worker has gone."""
+    worker, size = cache.attach(channel), SIGNAL.size
+    error: KvkeeperError | None = KvkeeperError("the server failed: see its log")
+    try:
+        while True:
+            message = channel.receive()
+            kind, value, number = SIGNAL.unpack_from(message) if len(message) >= size else (0, 0, 0)
+            if kind == DONE and (end := size + 4 * value) <= len(message):
+                cache.complete(worker, number, message[size:end], message[end:])
+            elif kind == DUMMY and len(message) == size + DUMMY_SHAPE.size:
+                cache.build_dummy(worker, *DUMMY_SHAPE.unpack_from(message, size))
+            elif kind == GOODBYE:
+                error = None
+                return
+            else:
+                raise InvalidArgument("it sent a message that means nothing")
+    except OSError:
+        error = Unavailable("its connection has closed")
+    except KvkeeperError as cause:
+        error = cause
+    finally:
+        cache.detach(worker, error)
