@@ -1,0 +1,3 @@
+from kvkeeper.cli.main import main
+
+main(prog_name="kvkeeper")

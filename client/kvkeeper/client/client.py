@@ -1,0 +1,103 @@
+"""A connection to one server."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Self
+
+from kvkeeper.client import readback
+from kvkeeper.client.endpoint import Endpoint
+from kvkeeper.client.scheduler import Scheduler
+from kvkeeper.client.session import Session
+from kvkeeper.client.step import IndexEntry, LiveRequest
+from kvkeeper.v1 import cache_pb2
+from kvkeeper.v1.config_pb2 import CacheConfig
+
+if TYPE_CHECKING:
+    from kvkeeper.client.aio import AsyncScheduler
+    from kvkeeper.client.worker import Worker
+
+
+class Client:
+    def __init__(self, address: str | os.PathLike[str] | None = None) -> None:
+        """`address` is HOST:PORT, unix:PATH or a server's socket folder.
+
+        The default is KVKEEPER_ADDRESS, or else the server's default on loopback.
+        """
+        self._endpoint = Endpoint(address)
+
+    @property
+    def address(self) -> str:
+        return self._endpoint.address
+
+    def create_cache(self, name: str, config: CacheConfig) -> cache_pb2.Cache:
+        """Returns the cache of that name if it exists with an equal config."""
+        request = cache_pb2.CreateCacheRequest(name=name, config=config)
+        with self._endpoint.errors():
+            cache: cache_pb2.Cache = self._endpoint.caches.CreateCache(request).cache
+        return cache
+
+    def get_cache(self, name: str) -> cache_pb2.Cache:
+        request = cache_pb2.GetCacheRequest(name=name)
+        with self._endpoint.errors():
+            cache: cache_pb2.Cache = self._endpoint.caches.GetCache(request).cache
+        return cache
+
+    def list_caches(self) -> cache_pb2.ListCachesResponse:
+        """With the server's device, free memory and version."""
+        request = cache_pb2.ListCachesRequest()
+        with self._endpoint.errors():
+            response: cache_pb2.ListCachesResponse = self._endpoint.caches.ListCaches(request)
+        return response
+
+    def delete_cache(self, name: str) -> None:
+        with self._endpoint.errors():
+            self._endpoint.caches.DeleteCache(cache_pb2.DeleteCacheRequest(name=name))
+
+    def requests(self, cache: str) -> list[LiveRequest]:
+        return readback.requests(self._endpoint, cache)
+
+    def index(self, cache: str) -> list[IndexEntry]:
+        """The prefix index, oldest entries first."""
+        return readback.index(self._endpoint, cache)
+
+    def drop_index(self, cache: str) -> None:
+        with self._endpoint.errors():
+            self._endpoint.index.DropIndex(cache_pb2.DropIndexRequest(cache=cache))
+
+    def scheduler(
+        self, cache: str, *, model_fingerprint: str = "", local: bool = True
+    ) -> Scheduler:
+        """Becomes the cache's scheduler, and fences out the one before.
+
+        Steps go over the local socket if this process can reach it, unless `local` is false.
+        """
+        return Scheduler(Session(self._endpoint, cache, model_fingerprint, local))
+
+    async def async_scheduler(
+        self, cache: str, *, model_fingerprint: str = "", local: bool = True
+    ) -> AsyncScheduler:
+        import asyncio
+
+        from kvkeeper.client.aio import AsyncScheduler
+
+        session = await asyncio.to_thread(Session, self._endpoint, cache, model_fingerprint, local)
+        return AsyncScheduler(session)
+
+    def worker(
+        self, cache: str, *, model_fingerprint: str = "", cuda_graphs: bool = False
+    ) -> Worker:
+        """Maps the cache's memory. With `cuda_graphs`, every frame is at the same addresses."""
+        from kvkeeper.client.worker import Worker
+
+        return Worker(self._endpoint, cache, model_fingerprint, cuda_graphs)
+
+    def close(self) -> None:
+        """Close the schedulers first. Workers do not need it any more."""
+        self._endpoint.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

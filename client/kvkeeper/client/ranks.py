@@ -1,0 +1,178 @@
+"""One scheduler for the caches of all of a model's ranks.
+
+A check depends only on the shared config and the steps so far, so a step that one rank refuses is
+refused by all, with no commit protocol. Any other failure ends the epoch on every rank.
+"""
+
+import contextlib
+import time
+from collections.abc import Collection, Sequence
+from typing import Self
+
+from kvkeeper.client.scheduler import TIMEOUT_SECONDS, Pending, Scheduler
+from kvkeeper.client.step import EpochEnded, IndexEntry, LiveRequest, Step, StepResult
+from kvkeeper.config.geometry import block_span, cp_world, is_attention, row_width
+from kvkeeper.config.limits import MAX_STEPS_AHEAD
+from kvkeeper.v1.config_pb2 import CacheConfig
+from kvkeeper.v1.errors import (
+    Aborted,
+    FailedPrecondition,
+    InvalidArgument,
+    KvkeeperError,
+    ResourceExhausted,
+)
+
+_GLANCE_SECONDS = 0.01
+"""How long one rank is waited for before the others are looked at: it may be waiting for them."""
+
+
+class RanksPending:
+    def __init__(self, ranks: "Ranks", parts: list[Pending]) -> None:
+        self._ranks, self._parts = ranks, parts
+        self._failures_before = len(ranks._failures)
+
+    def done(self, timeout: float | None = 0) -> bool:
+        """Whether every rank has answered, or one has failed."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while waiting := [part for part in self._parts if not part.done()]:
+            if any(map(_is_failure, self._parts)):
+                break
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            waiting[0].done(min(left, _GLANCE_SECONDS))
+        return True
+
+    def results(self, timeout: float | None = TIMEOUT_SECONDS) -> list[StepResult]:
+        """Each rank's result."""
+        if not self.done(timeout):
+            return [part.result(0) for part in self._parts]
+        outcomes = [part.outcome for part in self._parts]
+        results = [outcome for outcome in outcomes if isinstance(outcome, StepResult)]
+        if len(results) == len(outcomes) and all(
+            r.accepted == results[0].accepted for r in results
+        ):
+            return results
+        ranks = self._ranks
+        if not results and not any(map(_is_failure, self._parts)):
+            for part in self._parts[1:]:
+                with contextlib.suppress(KvkeeperError):
+                    part.result(0)
+            self._parts[0].result(0)
+        if len(ranks._failures) == self._failures_before:
+            ranks._failures.append(ranks._recover(self._parts))
+        raise ranks._failures[self._failures_before]
+
+    def result(self, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
+        """The first rank's result, once all have finished."""
+        return self.results(timeout)[0]
+
+
+def _is_failure(part: Pending) -> bool:
+    """An error other than a refusal, which changes nothing."""
+    is_refusal = type(part.outcome) in (InvalidArgument, ResourceExhausted, Aborted)
+    return isinstance(part.outcome, KvkeeperError) and not is_refusal
+
+
+class Ranks:
+    """Stands in for a `Scheduler`. If a rank's server dies, open a new one when it is back."""
+
+    def __init__(self, schedulers: Sequence[Scheduler]) -> None:
+        self._schedulers = list(schedulers)
+        self.config = self._schedulers[0].config
+        self._failures: list[KvkeeperError] = []
+        self._recent: list[RanksPending] = []
+        _check_alike([scheduler.config for scheduler in schedulers])
+        # A scheduler before this one may have died between two ranks.
+        first, *others = (sorted(s.requests(), key=lambda r: r.id) for s in schedulers)
+        if any(requests != first for requests in others):
+            self._end_epochs("the ranks had taken different steps")
+
+    @property
+    def live(self) -> Collection[str]:
+        return self._schedulers[0].live
+
+    def submit(self, step: Step) -> RanksPending:
+        if len(self._recent) == MAX_STEPS_AHEAD:
+            # Wait here, where all ranks are watched: one may be stuck because another has failed.
+            oldest = self._recent[0]
+            if not oldest.done(TIMEOUT_SECONDS):
+                oldest.results(0)
+            if any(map(_is_failure, oldest._parts)):
+                return oldest  # Its failure is this step's too.
+            del self._recent[0]
+        pending = RanksPending(self, [scheduler.submit(step) for scheduler in self._schedulers])
+        self._recent.append(pending)
+        return pending
+
+    def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
+        return self.submit(step).result(timeout)
+
+    def requests(self) -> list[LiveRequest]:
+        return self._schedulers[0].requests()
+
+    def index(self) -> list[IndexEntry]:
+        """The entries that every rank has."""
+        first, *others = (scheduler.index() for scheduler in self._schedulers)
+        shared = set(first).intersection(*others)
+        return [entry for entry in first if entry in shared]
+
+    def _recover(self, parts: Sequence[Pending]) -> KvkeeperError:
+        causes = [f"rank {rank}: {p.outcome}" for rank, p in enumerate(parts) if _is_failure(p)]
+        reason = causes[0] if causes else "the ranks disagree on a step's accepted counts"
+        try:
+            first, *others = self._end_epochs(reason)
+        except KvkeeperError as error:
+            return error
+        # Attention can start again from any earlier token; a recurrent state only where it is.
+        can_rewind = all(map(is_attention, self.config.groups))
+        safe = {}
+        for id_, tokens in first.safe_tokens.items() if causes else ():
+            counts = {tokens, *(other.safe_tokens.get(id_, 0) for other in others)}
+            safe[id_] = min(counts) if can_rewind or len(counts) == 1 else 0
+        return EpochEnded(reason, safe)
+
+    def _end_epochs(self, reason: str) -> list[EpochEnded]:
+        endings, errors = [], []
+        for scheduler in self._schedulers:
+            try:
+                endings.append(scheduler.end_epoch(reason))
+            except KvkeeperError as error:
+                errors.append(error)
+        self._recent.clear()
+        if errors:
+            self.close()
+            raise errors[0]
+        return endings
+
+    def close(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _check_alike(configs: Sequence[CacheConfig]) -> None:
+    def rules(config: CacheConfig) -> dict[str, object]:
+        """All that the checks depend on."""
+        limits = "num_blocks", "max_requests", "max_batch_tokens", "max_model_len", "max_drafts"
+        groups = [
+            (group.recurrent.mode, block_span(config, group), row_width(config, group))
+            for group in config.groups
+        ]
+        return {name: getattr(config, name) for name in limits} | {
+            "groups": groups,
+            "micro_batching": config.micro_batching,
+            "context_parallel": (cp_world(config), config.context_parallel.interleave),
+        }
+
+    expected = rules(configs[0])
+    for rank, config in enumerate(configs):
+        if names := [name for name, value in rules(config).items() if value != expected[name]]:
+            raise FailedPrecondition(f"rank {rank} differs from rank 0 in {', '.join(names)}")
+    missing = set(range(cp_world(configs[0]))) - {c.context_parallel.rank for c in configs}
+    if missing:
+        raise FailedPrecondition(f"no cache is context-parallel rank {min(missing)}")

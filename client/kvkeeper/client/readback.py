@@ -1,0 +1,25 @@
+"""Reads what a cache remembers."""
+
+from kvkeeper.client.endpoint import Endpoint
+from kvkeeper.client.step import IndexEntry, LiveRequest
+from kvkeeper.config.limits import HASH_BYTES
+from kvkeeper.v1.cache_pb2 import ListRequestsRequest, ReadIndexRequest
+
+
+def requests(endpoint: Endpoint, cache: str) -> list[LiveRequest]:
+    with endpoint.errors():
+        response = endpoint.caches.ListRequests(ListRequestsRequest(cache=cache))
+    return [
+        LiveRequest(each.id, each.num_computed_tokens, [list(blocks.ids) for blocks in each.blocks])
+        for each in response.requests
+    ]
+
+
+def index(endpoint: Endpoint, cache: str) -> list[IndexEntry]:
+    entries: list[IndexEntry] = []
+    with endpoint.errors():
+        for response in endpoint.index.ReadIndex(ReadIndexRequest(cache=cache)):
+            columns, joined = response.entries, response.entries.hashes
+            hashes = (joined[at : at + HASH_BYTES] for at in range(0, len(joined), HASH_BYTES))
+            entries += map(IndexEntry, columns.groups, columns.blocks, columns.num_tokens, hashes)
+    return entries

@@ -1,0 +1,120 @@
+"""The blocking scheduler client."""
+
+import time
+from collections.abc import Callable, Collection
+from typing import Self
+
+from kvkeeper.client import readback
+from kvkeeper.client.session import Sent, Session
+from kvkeeper.client.step import EpochEnded, IndexEntry, LiveRequest, Step, StepResult
+from kvkeeper.v1.errors import Aborted, KvkeeperError
+from kvkeeper.v1.step_pb2 import EndEpochRequest
+
+TIMEOUT_SECONDS = 300.0
+"""How long a result is waited for by default: longer than a server waits for a hung worker."""
+
+
+class Pending(Sent):
+    """A step that has been sent."""
+
+    def __init__(self, scheduler: "Scheduler") -> None:
+        self._scheduler = scheduler
+
+    def done(self, timeout: float | None = 0) -> bool:
+        """Whether the step has been answered, waiting this long for it."""
+        return self._scheduler._wait(lambda: self.outcome is not None, timeout)
+
+    def result(self, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
+        """Raises the step's refusal or EpochEnded. After DeadlineExceeded it is still pending."""
+        self.done(timeout)
+        return self._scheduler._session.take(self)
+
+
+class Scheduler:
+    """A cache's one scheduler, for one thread. Get it from `Client.scheduler`.
+
+    When a step fails, so do those submitted behind it, until one's `result` has raised.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.config = session.config
+        """With every default filled in."""
+
+    @property
+    def live(self) -> Collection[str]:
+        """The requests' ids, as of the last step submitted."""
+        return self._session.encoder.rows.keys()
+
+    @property
+    def is_local(self) -> bool:
+        """Whether steps go over the local socket, and not gRPC."""
+        return self._session.connection.is_local
+
+    def submit(self, step: Step) -> Pending:
+        """Sends a step. It waits only while the server's queue is full."""
+        session, pending = self._session, Pending(self)
+        if session.is_full and not self._wait(lambda: not session.is_full, TIMEOUT_SECONDS):
+            session.take(pending)
+        session.send(step, pending)
+        return pending
+
+    def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
+        return self.submit(step).result(timeout)
+
+    def watch(self, timeout: float | None) -> None:
+        """Waits without a step, and raises as soon as the epoch or the session ends."""
+        session = self._session
+        if self._wait(
+            lambda: bool(session.fatal) or isinstance(session.setback, EpochEnded), timeout
+        ):
+            self.run(Step())
+
+    def end_epoch(self, reason: str) -> EpochEnded:
+        """Fails the unanswered steps, clears the rows, and dismisses a worker that has a frame."""
+        session, join = self._session, self._session.join
+        request = EndEpochRequest(
+            cache=join.cache, session=join.session, epoch=join.header.epoch, reason=reason
+        )
+        try:
+            if not isinstance(session.setback, EpochEnded):
+                with session.endpoint.errors():
+                    session.endpoint.steps.EndEpoch(request)
+            self.watch(None)  # The stream has the last answers, and then the ending.
+        except EpochEnded as ended:
+            return ended
+        raise AssertionError("watch returns only after a timeout")
+
+    def requests(self) -> list[LiveRequest]:
+        return readback.requests(self._session.endpoint, self._session.join.cache)
+
+    def index(self) -> list[IndexEntry]:
+        """The prefix index, oldest entries first."""
+        return readback.index(self._session.endpoint, self._session.join.cache)
+
+    def _wait(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+        session, left = self._session, timeout
+        deadline = time.monotonic() + (timeout or 0)
+        while not condition():
+            try:
+                message = session.connection.receive(left)
+            except KvkeeperError as error:
+                session.fail(error)
+                continue
+            if message is not None:
+                session.handle(message)
+            if left is not None:
+                left = max(deadline - time.monotonic(), 0)
+                if message is None and not left:
+                    return False
+        return True
+
+    def close(self) -> None:
+        """The requests stay live, for the next scheduler."""
+        self._session.fail(Aborted("the scheduler is closed"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,145 @@
+"""A scheduler's side of the step protocol, apart from how it waits."""
+
+import logging
+
+from kvkeeper.client.connection import Connection
+from kvkeeper.client.encoder import StepEncoder, Undo
+from kvkeeper.client.endpoint import Endpoint
+from kvkeeper.client.step import EpochEnded, Step, StepResult
+from kvkeeper.v1 import step_pb2
+from kvkeeper.v1.config_pb2 import CacheConfig
+from kvkeeper.v1.errors import Aborted, DeadlineExceeded, KvkeeperError, error_for
+
+logger = logging.getLogger(__name__)
+
+_ABORTED = Aborted.code.value[0]
+_parse = step_pb2.StreamStepsResponse.FromString
+
+
+class Sent:
+    """A step, and what has become of it."""
+
+    outcome: StepResult | KvkeeperError | None = None
+    message = b""
+    undo: Undo
+    drafted: tuple[list[str], list[str]] | None = None
+    """The ids of all its requests, and of those with drafts."""
+
+
+class Session:
+    """Numbers steps, matches the answers, and resends after a break. For one thread at a time."""
+
+    def __init__(self, endpoint: Endpoint, cache: str, fingerprint: str, use_local: bool) -> None:
+        request = step_pb2.OpenSessionRequest(cache=cache, model_fingerprint=fingerprint)
+        with endpoint.errors():
+            opened = endpoint.steps.OpenSession(request)
+        self.endpoint = endpoint
+        self.config: CacheConfig = opened.cache.config
+        self.join = step_pb2.Join(cache=cache, session=opened.session, header=opened.header)
+        self.encoder = StepEncoder(self.config, {id_: row for row, id_ in opened.rows.items()})
+        self.connection = Connection(endpoint, self.join, opened.socket if use_local else None)
+        self.waiting_for = ""
+        self.setback: KvkeeperError | None = None
+        """A failure that the caller has not seen. Steps built without knowing it must fail too."""
+        self.fatal: KvkeeperError | None = None
+        self._epoch: int = opened.header.epoch
+        self._next_number: int = opened.next_step
+        self._max_ahead: int = opened.max_steps_ahead
+        self._unanswered: dict[int, Sent] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._unanswered) >= self._max_ahead
+
+    def send(self, step: Step, sent: Sent) -> None:
+        if self.setback or self.fatal:
+            sent.outcome = self.fatal or self._behind(self.setback)
+            return
+        number = self._next_number
+        sent.message, sent.undo = self.encoder.encode(step, number, self._epoch)
+        self.connection.send(sent.message)
+        if step.drafts:
+            sent.drafted = list(step.tokens), list(step.drafts)
+        self._unanswered[number] = sent
+        self._next_number = number + 1
+
+    def take(self, sent: Sent) -> StepResult:
+        """The step's result, or its error, which the caller has seen from then on."""
+        outcome = sent.outcome
+        if isinstance(outcome, StepResult):
+            return outcome
+        if outcome is None:
+            hint = f": it is waiting for {self.waiting_for}" if self.waiting_for else ""
+            raise DeadlineExceeded(f"the step has no answer yet{hint}")
+        if self.setback in (outcome, outcome.__cause__):
+            self.setback = None
+        raise outcome
+
+    def handle(self, message: bytes) -> None:
+        response = _parse(message)
+        match response.WhichOneof("response"):
+            case "done":
+                self._complete(response.done)
+            # Whatever aborts a step is reported by a message of its own.
+            case "refused" if response.refused.code != _ABORTED:
+                self._roll_back(response.refused)
+            case "waiting":
+                if self.waiting_for != response.waiting.waiting_for:
+                    self.waiting_for = response.waiting.waiting_for
+                    logger.warning("steps are waiting for %s", self.waiting_for)
+            case "epoch_ended":
+                self.end_epoch(response.header.epoch, response.epoch_ended)
+            case "joined" if self.connection.resume():
+                for sent in self._unanswered.values():
+                    self.connection.send(sent.message)
+            case "closed":
+                self.fail(error_for(response.closed.code, response.closed.message))
+
+    def _complete(self, done: step_pb2.StepDone) -> None:
+        if sent := self._unanswered.pop(done.number, None):
+            accepted = {}
+            if sent.drafted:
+                ids, with_drafts = sent.drafted
+                accepted = dict(zip(ids, done.accepted or [1] * len(ids), strict=True))
+                if with_drafts != ids:
+                    accepted = {id_: accepted[id_] for id_ in with_drafts}
+            sent.outcome = StepResult(done.number, accepted, done.attachment)
+            self.waiting_for = ""
+
+    def _roll_back(self, refused: step_pb2.StepRefused) -> None:
+        error = self.setback = error_for(refused.code, refused.message)
+        for number in reversed([n for n in self._unanswered if n >= refused.number]):
+            sent = self._unanswered.pop(number)
+            self.encoder.undo(sent.undo)
+            sent.outcome = error if number == refused.number else self._behind(error)
+            self._next_number = number
+
+    @staticmethod
+    def _behind(cause: KvkeeperError | None) -> KvkeeperError:
+        if isinstance(cause, EpochEnded):
+            return cause
+        error = Aborted(f"a step before this one was refused: {cause}")
+        error.__cause__ = cause
+        return error
+
+    def end_epoch(self, new_epoch: int, ended: step_pb2.EpochEnded) -> None:
+        if new_epoch <= self._epoch:
+            return
+        self._epoch = self.join.header.epoch = new_epoch
+        self._next_number = ended.next_step
+        self.encoder.reset({})
+        if not isinstance(self.setback, EpochEnded):  # Else nothing was admitted since that one.
+            self.setback = EpochEnded(ended.reason, dict(ended.safe_tokens))
+        self._fail_unanswered(self.setback)
+
+    def fail(self, error: KvkeeperError) -> None:
+        """Ends the session for good."""
+        self.fatal = self.fatal or error
+        self._fail_unanswered(self.fatal)
+        self.connection.close()
+
+    def _fail_unanswered(self, error: KvkeeperError) -> None:
+        for sent in self._unanswered.values():
+            sent.outcome = error
+        self._unanswered.clear()
+        self.waiting_for = ""

@@ -1,0 +1,184 @@
+"""The worker client: a cache's tensors, and a frame for each step."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self
+
+import torch
+
+from kvkeeper.client.endpoint import Endpoint
+from kvkeeper.client.frame import Frame, FrameMemory
+from kvkeeper.client.mapping import Mapping
+from kvkeeper.ipc.signals import (
+    DISMISSED,
+    DUMMY,
+    DUMMY_READY,
+    DUMMY_SHAPE,
+    GOODBYE,
+    READY,
+    SIGNAL,
+    check_dummy_shape,
+)
+from kvkeeper.kernels.backends import frame_layout
+from kvkeeper.v1.cache_pb2 import AttachWorkerRequest
+from kvkeeper.v1.config_pb2 import CacheConfig
+from kvkeeper.v1.errors import (
+    DeadlineExceeded,
+    FailedPrecondition,
+    NotFound,
+    Unavailable,
+    error_for,
+)
+from kvkeeper.v1.local_pb2 import Hello, Welcome
+
+
+class Worker:
+    """For one thread. Get it from `Client.worker`.
+
+    While another worker is attached, this one stands by: it gets frames when that one has gone,
+    and until then must not write to the cache's memory.
+    """
+
+    def __init__(self, endpoint: Endpoint, cache: str, fingerprint: str, cuda_graphs: bool) -> None:
+        request = AttachWorkerRequest(cache=cache, model_fingerprint=fingerprint)
+        with endpoint.errors():
+            attached = endpoint.caches.AttachWorker(request)
+        self.config: CacheConfig = attached.config
+        self.incarnation: int = attached.header.incarnation
+        layout = frame_layout(self.config)
+        self._channel = channel = endpoint.connect_local(attached.socket)
+        try:
+            channel.send(Hello(ticket=attached.ticket).SerializeToString())
+            message, fds = channel.receive_with_fds(2)
+            welcome = Welcome.FromString(message)
+            if welcome.HasField("refused"):
+                raise error_for(welcome.refused.code, welcome.refused.message)
+            mapping = Mapping(self.config, layout, welcome, fds)
+        except BaseException as error:
+            channel.close()
+            if isinstance(error, OSError):
+                raise Unavailable(f"the server is gone: {error}") from None
+            raise
+        self._mapping: Mapping | None = mapping
+        self.arena = mapping.arena
+        """All of the cache's keys, values and states, as bytes."""
+        self.device = mapping.arena.device
+        self.kv = mapping.kv
+        """Each attention layer's tensor."""
+        self.states = mapping.states
+        """Each recurrent layer's tensors."""
+        self._is_cuda = mapping.arena.is_cuda
+        self._fixed = torch.zeros_like(mapping.frames[0]) if cuda_graphs else None
+        shared: dict[str, Any] = {}
+        self._sources = mapping.frames
+        self._frames = [
+            Frame(
+                self.config,
+                FrameMemory(layout, frame if self._fixed is None else self._fixed, host),
+                shared,
+                self._report,
+            )
+            for frame, host in zip(mapping.frames, mapping.host_frames, strict=True)
+        ]
+        self._early: deque[bytes] = deque()  # Frames that came while a dummy was awaited.
+        self._undone: deque[int] = deque()
+
+    def __iter__(self) -> Iterator[Frame]:
+        """Yields frames until the cache is deleted. Call `done` on each."""
+        with contextlib.suppress(NotFound):
+            while True:
+                yield self.next_frame()
+                if self._undone:
+                    raise FailedPrecondition(f"call done() on frame {self._undone[0]} first")
+
+    def next_frame(self, timeout: float | None = None) -> Frame:
+        """May be called before the last frame is done. Report frames in order."""
+        if self._early:
+            message = self._early.popleft()
+        elif timeout is None or self._channel.is_readable(timeout):
+            message = self._receive()
+        else:
+            raise DeadlineExceeded(f"no frame has come in {timeout:g} s")
+        kind, slot, number = SIGNAL.unpack_from(message)
+        if kind != READY:
+            self._fail(message)
+        frame: Frame = self._frames[slot]
+        frame.number, frame.attachment = number, message[SIGNAL.size :]
+        self._undone.append(number)
+        if self._fixed is not None:
+            self._fixed.copy_(self._sources[slot])
+        return frame
+
+    def dummy_frame(self, num_requests: int, num_tokens: int, seq_len: int = 0) -> Frame:
+        """A frame for warm-up and graph capture, valid until the next one. It needs no `done`.
+
+        Its slots are -1, and its tables and state indices point at the null block.
+        """
+        check_dummy_shape(self.config, num_requests, num_tokens, seq_len)
+        self._synchronize()  # Kernels may still be reading the last one.
+        self._send(SIGNAL.pack(DUMMY, 0, 0) + DUMMY_SHAPE.pack(num_requests, num_tokens, seq_len))
+        while True:
+            message = self._receive()
+            kind, slot, _ = SIGNAL.unpack_from(message)
+            if kind == DUMMY_READY:
+                if self._fixed is not None:
+                    self._fixed.copy_(self._sources[slot])
+                return self._frames[int(slot)]
+            if kind != READY:
+                self._fail(message)
+            self._early.append(message)
+
+    def _report(self, number: int, signal: bytes) -> None:
+        if not number:
+            return
+        if not self._undone or self._undone[0] != number:
+            raise FailedPrecondition(f"frame {number} is done already, or an earlier one is not")
+        if self._is_cuda:
+            torch.cuda.current_stream(self.device).synchronize()
+        self._undone.popleft()
+        self._send(signal)
+
+    def _send(self, message: bytes) -> None:
+        try:
+            self._channel.send(message)
+        except OSError:
+            while SIGNAL.unpack_from(last_word := self._receive())[0] != DISMISSED:
+                pass
+            self._fail(last_word)
+
+    def _receive(self) -> bytes:
+        try:
+            return self._channel.receive()
+        except OSError:
+            cause = "the server is gone" if self._mapping else "the worker is closed"
+            raise Unavailable(cause) from None
+
+    def _fail(self, dismissal: bytes) -> NoReturn:
+        raise error_for(SIGNAL.unpack_from(dismissal)[1], dismissal[SIGNAL.size :].decode())
+
+    def _synchronize(self) -> None:
+        if self._is_cuda:
+            torch.cuda.synchronize(self.device)
+
+    def close(self) -> None:
+        """Lets the next worker start, so write to none of the tensors afterwards."""
+        mapping, self._mapping = self._mapping, None
+        if mapping is None:
+            return
+        try:
+            self._synchronize()
+            mapping.surrender()
+            with contextlib.suppress(OSError):
+                self._channel.send(SIGNAL.pack(GOODBYE, 0, 0))
+        finally:
+            self._channel.close()
+            self.arena, self.kv, self.states = torch.empty(0, dtype=torch.uint8), {}, {}
+            self._frames, self._sources, self._fixed = [], [], None
+            self._early.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
