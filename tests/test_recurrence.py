@@ -47,8 +47,8 @@ class Run:
         ]
 
     def _new_batcher(self):
-        scheduler, drafter = self.rig.scheduler, random_drafter(self.rng)
-        return Batcher(self.config, scheduler.index(), scheduler.live, drafter=drafter)
+        options = {"drafter": random_drafter(self.rng), "lookahead": self.rng.choice([0, 0, 2])}
+        return Batcher(self.config, self.rig.scheduler.index(), self.rig.scheduler.live, **options)
 
     def _happens(self, chance):
         return self.rng.random() < chance
@@ -60,9 +60,9 @@ class Run:
                 pass
             if self.pending and self._happens(0.012):
                 self.kill_worker()
-            elif self.pending and self._happens(0.006):
+            elif self.pending and self._happens(0.012):
                 self.restart_scheduler()
-            elif self._happens(0.01):
+            elif self._happens(0.015):
                 self.check_index()
             elif self.pending:
                 self.complete()
@@ -223,7 +223,7 @@ def test_every_read_is_right_under_random_traffic(rig, name):
         expected |= {"prefix hits", "checked entries"}
     if run.state_spans:
         expected.add("states moving back")
-    assert not expected - set(+run.events)
+    assert [event for event in expected if not run.events[event]] == []
 
 
 @pytest.mark.parametrize("ahead", [0, 2])
@@ -255,6 +255,18 @@ def test_the_loop_rides_out_a_worker_that_dies(rig, ahead):
     assert 0 < batcher.counts.recomputed_tokens <= len(requests) * (1 + ahead + 3)
 
 
+def test_a_cache_without_groups_runs_a_whole_prompt(rig):
+    rig = rig(toy_config())
+    batcher, engine = Batcher(rig.scheduler.config), ToyEngine(rig.worker)
+    request = batcher.add("a", range(20), 1)
+    step, work = batcher.schedule()
+    pending = rig.scheduler.submit(step._replace(attachment=encode(batcher, work)))
+    frame = rig.worker.next_frame(timeout=20)
+    frame.done(*engine.run(frame))
+    batcher.complete(pending.result(), decode(pending.result().attachment))
+    assert request.tokens == generate(range(20), 1).tolist()
+
+
 @pytest.mark.parametrize(("group", "state"), [(0, 0), (0, 1), (1, None)])
 def test_the_toy_notices_one_wrong_bit(rig, group, state):
     rig = rig(toy_config(recurrent(), attention()))
@@ -265,7 +277,7 @@ def test_the_toy_notices_one_wrong_bit(rig, group, state):
     with pytest.raises(WrongRead):
         toy.check_block(group, 1 + group, [4, 6, 7, 8])
 
-    block = rig.worker.kv["layer1"][2] if group else rig.worker.states["layer0"][state][1]
+    block = rig.worker.kv["layer1"][:, 2] if group else rig.worker.states["layer0"][state][1]
     block.view(torch.int16)[(-1,) * block.ndim] ^= 1
     resumed = new_request("a", 1, [1, 3], [2, 4], computed=4)
     with rig.step(resumed) as frame, pytest.raises(WrongRead, match="position 3"):

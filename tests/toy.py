@@ -1,6 +1,6 @@
 """An exact toy model that runs in a worker's real tensors, and raises on any wrong read.
 
-    toy = Toy(worker.config, worker.tensors)
+    toy = Toy(worker)
     for frame in worker:
         toy.forward(frame, sequences)  # each request's tokens from 0 to seq_len, in step order
     toy.check_block(group, block, tokens)  # the block ends exactly this prefix
@@ -199,8 +199,8 @@ class _Recurrent:
 
 
 class Toy:
-    def __init__(self, config, tensors):
-        self._first_layers = [group.layers[0] for group in config.groups]
+    def __init__(self, worker):
+        config, tensors = worker.config, {**worker.kv, **worker.states}
         self._groups = [
             (_Attention if is_attention(group) else _Recurrent)(config, group, tensors, (1, index))
             for index, group in enumerate(config.groups)
@@ -218,8 +218,8 @@ class Toy:
             raise WrongRead(
                 f"seq_lens is {frame.seq_lens_host.tolist()}, not {batch.ends.tolist()}"
             )
-        for name, group in zip(self._first_layers, self._groups, strict=True):
-            group.forward(frame[name], batch)
+        for group, metadata in zip(self._groups, frame.groups, strict=True):
+            group.forward(metadata, batch)
 
     def check_block(self, group, block, tokens):
         """That a completed or indexed block is the last one of exactly these tokens."""

@@ -63,7 +63,7 @@ class ToyEngine:
     """The worker's side."""
 
     def __init__(self, worker):
-        self.toy = Toy(worker.config, worker.tensors)
+        self.toy = Toy(worker)
         self._last_samples = {}
 
     def run(self, frame):

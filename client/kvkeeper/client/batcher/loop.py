@@ -2,19 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from kvkeeper.client.batcher.batcher import Batcher
 from kvkeeper.client.batcher.request import Output, Work
+from kvkeeper.client.ranks import Ranks, RanksPending
+from kvkeeper.client.scheduler import Pending, Scheduler
 from kvkeeper.client.step import EpochEnded
-
-if TYPE_CHECKING:
-    from kvkeeper.client import Pending, Scheduler
 
 
 def drive(
     batcher: Batcher,
-    scheduler: "Scheduler",
+    scheduler: Scheduler | Ranks,
     encode: Callable[[list[Work]], bytes],
     decode: Callable[[bytes], Sequence[Sequence[int]]],
     *,
@@ -26,7 +24,7 @@ def drive(
     Up to `ahead` steps queue behind the one that runs. Requests may be added, paused and
     aborted at any yield.
     """
-    pending: deque[tuple[Pending, bool]] = deque()
+    pending: deque[tuple[Pending | RanksPending, bool]] = deque()
     while True:
         try:
             while len(pending) <= ahead and (batch := batcher.schedule()):
