@@ -66,8 +66,8 @@ def assert_blocks_own_their_bytes(config):
         assert np.unique(held).size == held.size
 
 
-def test_tensors_equal_those_that_vllm_made():
-    pairs = list(replay_layouts(Path(__file__).parent / "traces" / "layouts.json"))
+def test_a_workers_tensors_equal_those_that_vllm_made(client):
+    pairs = list(replay_layouts(Path(__file__).parent / "traces" / "layouts.json", client))
     assert len(pairs) == 43
     for actual, expected in pairs:
         assert actual == expected

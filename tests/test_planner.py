@@ -328,6 +328,14 @@ def test_too_little_memory_is_told_what_it_needs():
         plan(model("llama-3.1-8b"), "40")
 
 
+def test_a_server_makes_the_planned_cache(rig):
+    planned = plan(model("gemma-3n-e4b"), "16MiB", max_model_len=256, kv_dtype="fp8")
+    worker = rig(planned.config, model_fingerprint=planned.config.model_fingerprint).worker
+    assert worker.config == planned.config
+    assert worker.kv["layers.0"].shape == (2, planned.config.num_blocks, 16, 2, 256)
+    assert worker.kv["layers.34"].data_ptr() == worker.kv["layers.19"].data_ptr()
+
+
 def run_plan(name, *arguments):
     result = CliRunner().invoke(plan_command, [str(MODELS / f"{name}.json"), *arguments])
     assert result.exit_code == 0, result.output

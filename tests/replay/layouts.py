@@ -1,32 +1,45 @@
-"""Replays layouts.json: the tensors that a cache gives, against those that vLLM made."""
+"""Replays layouts.json: the tensors that a worker gets, against those that vLLM made."""
 
 import json
 from pathlib import Path
 
-from kvkeeper.config.dtypes import item_size
-from kvkeeper.config.resolve import resolve
+from kvkeeper.cli.server_process import ServerProcess
+from kvkeeper.client import Client
+from tests.harness import Rig
 from tests.replay.header import config_from_header
 
 
-def replay_layouts(path):
-    """For each case, our views in the shape of `layers`, and the recorded ones if there are any."""
+def replay_layouts(path, client=None):
+    """For each case, our tensors in the shape of `layers`, and the recorded ones if there are any.
+
+    Without a client, this starts a server of its own.
+    """
+    if client is None:
+        with ServerProcess() as server, Client(server.address) as own:
+            yield from replay_layouts(path, own)
+        return
     for case in json.loads(Path(path).read_bytes())["cases"]:
-        yield _layers(resolve(config_from_header(case))), case.get("layers")
+        with Rig(client, config_from_header(case)) as rig:
+            layers = _layers(rig.worker)
+        yield layers, case.get("layers")
 
 
-def _layers(config):
-    buffer_bytes = config.arena_bytes // max(len(group.layers) for group in config.groups)
+def _layers(worker):
+    groups = worker.config.groups
+    buffer_bytes = worker.config.arena_bytes // max(len(group.layers) for group in groups)
     layers = {}
-    for group in config.groups:
-        each = len(group.views) // len(group.layers)
+    for group in groups:
         for index, name in enumerate(group.layers):
-            layers[name] = [
-                {
-                    "dtype": view.dtype,
-                    "shape": list(view.shape),
-                    "strides": list(view.strides),
-                    "storage_offset": (view.offset - index * buffer_bytes) // item_size(view.dtype),
-                }
-                for view in group.views[index * each : (index + 1) * each]
-            ]
+            tensors = [worker.kv[name]] if group.HasField("attention") else worker.states[name]
+            buffer = worker.arena.data_ptr() + index * buffer_bytes
+            layers[name] = [_describe(tensor, buffer) for tensor in tensors]
     return layers
+
+
+def _describe(tensor, buffer):
+    return {
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "shape": list(tensor.shape),
+        "strides": list(tensor.stride()),
+        "storage_offset": (tensor.data_ptr() - buffer) // tensor.element_size(),
+    }
