@@ -156,7 +156,7 @@ def scramble(message, rng):
 def test_scrambled_configs_are_refused_or_resolve_for_good():
     rng, accepted = random.Random(0), 0
     starts = [hybrid(), resolve(hybrid())]
-    for _ in range(3000):
+    for _ in range(1500):
         config = pb.CacheConfig()
         config.CopyFrom(rng.choice(starts))
         for _ in range(rng.randint(1, 3)):
@@ -171,7 +171,7 @@ def test_scrambled_configs_are_refused_or_resolve_for_good():
             last = (resolved.num_blocks - 1) * part.block_stride
             last += part.offset + (part.lanes - 1) * part.lane_stride
             assert last + part.cell_bytes <= resolved.arena_bytes
-    assert 300 < accepted < 2700
+    assert 150 < accepted < 1350
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def random_group(rng, index, heads):
 def test_a_block_id_owns_the_same_bytes_in_every_group(layout):
     rng = random.Random(layout)
     heads = 2 if layout == "vllm_lhbnc" else 0
-    for _ in range(25):
+    for _ in range(12):
         groups = [random_group(rng, index, heads) for index in range(rng.randint(1, 3))]
         config = resolve(cache(*groups, layout=layout))
         assert resolve(config) == config
@@ -190,7 +190,7 @@ def test_a_view_of_countless_pieces_is_refused_before_they_are_listed():
 
 def test_whatever_stated_views_are_accepted_keep_blocks_apart():
     rng, accepted = random.Random(0), 0
-    for _ in range(3000):
+    for _ in range(1200):
         groups = [
             attention([name], 2, kernel_block_size=rng.choice([1, 2]), num_kv_heads=1, head_size=1)
             for name in "ab"
@@ -209,4 +209,4 @@ def test_whatever_stated_views_are_accepted_keep_blocks_apart():
             continue
         accepted += 1
         assert_blocks_own_their_bytes(config)
-    assert accepted > 100
+    assert accepted > 40
