@@ -92,7 +92,10 @@ class StepEncoder:
                 changes.append((id_, None))
         message.released_rows = pack("release", released)
         if step.admit:
-            message.admitted_ids.extend(step.admit)
+            try:
+                message.admitted_ids.extend(step.admit)
+            except (TypeError, ValueError) as error:
+                raise InvalidArgument(f"admit: every id must be valid text ({error})") from None
             message.admitted_rows = self._rows_of("admit", step.admit)
             message.admitted_positions = pack("admit", step.admit.values())
 
@@ -105,7 +108,10 @@ class StepEncoder:
                 )
         all_lists = list(chain.from_iterable(step.blocks.values()))
         message.appended_rows = self._rows_of("blocks", step.blocks)
-        message.appended_counts = pack("blocks", list(map(len, all_lists)))
+        try:
+            message.appended_counts = pack("blocks", list(map(len, all_lists)))
+        except TypeError:
+            raise InvalidArgument("blocks: give each request one list per group") from None
         message.appended_blocks = pack("blocks", list(chain.from_iterable(all_lists)))
 
     def _per_request(
@@ -124,8 +130,12 @@ class StepEncoder:
             message.positions = self._per_request("positions", step, step.positions, -1)
         if step.keep_order:
             message.keep_order = True
-        if step.lookahead:
-            message.lookahead = step.lookahead
+        for field in ("lookahead", "padded_tokens", "padded_requests"):
+            if value := getattr(step, field):
+                try:
+                    setattr(message, field, value)
+                except (TypeError, ValueError):
+                    raise InvalidArgument(f"{field}: {value!r} is not a 32-bit count") from None
         if step.writes:
             message.written_blocks = pack("writes", step.writes)
         if step.zero:
@@ -139,11 +149,6 @@ class StepEncoder:
             message.embedding_rows = self._rows_of("embeddings", ids)
             message.embedding_positions = pack("embeddings", positions)
             message.embedding_lengths = pack("embeddings", lengths)
-        if step.padded_tokens or step.padded_requests:
-            message.padded_tokens, message.padded_requests = (
-                step.padded_tokens,
-                step.padded_requests,
-            )
         if step.split_points:
             message.split_points = pack("split_points", step.split_points)
         if step.publish:

@@ -57,8 +57,8 @@ CELL = record(  # one group's part of a row
 )
 BLOCK = record(
     written_at="i8",  # serial of the last accepted step that writes it
-    claimed_at="i8",  # scratch of the check: the last serial in which a request wrote it...
-    claimed_by="i4",  # ...and that request's row * groups + group
+    claim="i8",  # scratch of the check: the last serial that claimed it, and the claimant
+    claimed_by="i4",  # row * groups + group of the last request that an accepted step had write it
     state_tokens="i4",  # tokens whose recurrent state it holds
     prepared_at="i8",  # scratch: twice the last serial that zeroed it, plus 1 if copied to
     content="i1",

@@ -109,11 +109,14 @@ class Ledger:
         if len(accepted) != len(requests):
             raise InvalidArgument(f"{len(accepted)} accepted counts for {len(requests)} requests")
         if not self._settle(self.tables, draft, batch, accepted):
-            tally = draft.tally[0]
-            drafts = requests["drafts"][requests["row"] == tally["row"]][0]
+            row, count = int(draft.tally["row"][0]), draft.tally["value"][0]
+            request = requests[requests["row"] == row][0]
+            # A step sent ahead may have given the row away.
+            is_live = self.tables.rows["tenant"][row] == request["tenant"]
+            name = f"request {self.ids[row]!r}" if is_live else f"the request that was in row {row}"
+            drafts = request["drafts"]
             raise InvalidArgument(
-                f"request {self.ids[tally['row']]!r}: accepted: {tally['value']} is outside "
-                f"1 to {1 + drafts}, for {drafts} drafts"
+                f"{name}: accepted: {count} is outside 1 to {1 + drafts}, for {drafts} drafts"
             )
         in_step_order = np.empty_like(accepted)
         in_step_order[requests["source"]] = accepted

@@ -31,7 +31,10 @@ QUERY_TILE = 16
 class FlexMetadata(AttentionMetadata):
     @property
     def block_mask(self) -> BlockMask:
-        """For queries [1, heads, padded_tokens, size] and keys [1, heads, all slots, size]."""
+        """For queries [1, heads, padded_tokens, size] and keys [1, heads, all slots, size].
+
+        A mask can only show a key or hide it, so a block that one request sees twice counts once.
+        """
         import torch
         from torch.nn.attention.flex_attention import BlockMask
 
@@ -40,33 +43,40 @@ class FlexMetadata(AttentionMetadata):
         table, positions = arrays["block_table"].whole, arrays["positions"].whole
         requests, columns = arrays["token_requests"].whole, arrays["page_columns"].whole
         page_size, window = attention.kernel_block_size, attention.window
+        num_pages, last_column = columns.shape[1], table.shape[1] - 1
         interleave, rank, world = ranks.interleave, ranks.rank, cp_world(self.config)
 
         def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
-            request, page = requests[query], slot // page_size
-            column = columns[page]
+            request, page = torch.clamp(requests[query], 0), slot // page_size
+            # An entry may be left from any earlier batch, so the table has to confirm it.
+            column = torch.clamp(columns[request, page], 0, last_column)
             local = column * page_size + slot % page_size
             position = (local // interleave * world + rank) * interleave + local % interleave
             distance = positions[query] - position
-            owned = (request >= 0) & (page > 0) & (table[torch.clamp(request, 0), column] == page)
+            owned = (requests[query] >= 0) & (page > 0) & (table[request, column] == page)
             visible = owned & (distance >= 0)
             return visible & (distance < window) if window else visible
 
-        tiles = ceil_div(self.padded_tokens, QUERY_TILE)
+        # Torch wants rows as long as the pool, yet reads only the listed pages: let them overlap.
+        tiles, indices = ceil_div(self.padded_tokens, QUERY_TILE), arrays["kv_indices"].whole
+        row_stride = _most_pages(self.config, self.group)
         return BlockMask.from_kv_blocks(
             arrays["kv_num_blocks"][tiles][None, None],
-            arrays["kv_indices"][tiles][None, None],
+            indices.as_strided((tiles, num_pages), (row_stride, 1))[None, None],
             BLOCK_SIZE=(QUERY_TILE, page_size),
             mask_mod=is_visible,
-            seq_lengths=(self.padded_tokens, len(columns) * page_size),
+            seq_lengths=(self.padded_tokens, num_pages * page_size),
             compute_q_blocks=False,
         )
 
     @property
     def kernel_options(self) -> dict[str, int]:
-        """On CUDA, the kernel's tiles must divide the mask's."""
+        """On CUDA, the kernel's tiles must divide the mask's, and the decoding kernel takes
+        each batch entry for one short query.
+        """
         page_size = self.group.attention.kernel_block_size
-        return {"BLOCK_M": QUERY_TILE, "BLOCK_N": min(page_size & -page_size, 64)}
+        tile = min(page_size & -page_size, 64)
+        return {"BLOCK_M": QUERY_TILE, "BLOCK_N": tile, "FORCE_USE_FLEX_ATTENTION": True}
 
 
 def _most_pages(config: CacheConfig, group: Group) -> int:
@@ -77,12 +87,13 @@ def _most_pages(config: CacheConfig, group: Group) -> int:
 
 def _arrays(config: CacheConfig, group: Group) -> list[Array]:
     tokens = config.max_batch_tokens
-    tiles = ceil_div(tokens, QUERY_TILE)
+    tiles, num_pages = ceil_div(tokens, QUERY_TILE), config.num_blocks * kernel_split(group)
     return [
         Array("kv_num_blocks", (tiles,)),
-        Array("kv_indices", (tiles, _most_pages(config, group)), Place.DEVICE),
+        Array("kv_indices", ((tiles - 1) * _most_pages(config, group) + num_pages,), Place.DEVICE),
         Array("token_requests", (tokens,), Place.DEVICE),
-        Array("page_columns", (config.num_blocks * kernel_split(group),), Place.DEVICE),
+        # Per request, as two of them may hold one block at different columns.
+        Array("page_columns", (config.max_requests, num_pages), Place.DEVICE),
         Array("listed_in", (config.num_blocks,), Place.PRIVATE, "int64"),
         Array("used_tokens", (1,), Place.PRIVATE, unknown=tokens),
     ]
@@ -135,7 +146,8 @@ def _fill(
             kv_num_blocks[tile] = listed
             token = stop
         low = first_visible_page(group, request.first)
-        add_lookup(spans, COLUMNS, page_columns, high * split - low, low, index, row, cell, 0, 0)
+        target = page_columns + i * len(tables.pool) * split
+        add_lookup(spans, COLUMNS, target, high * split - low, low, index, row, cell, 0, 0)
     fill_from(kv_num_blocks, tile + 1, len(kv_num_blocks), 0)
     stale = swap_used(used, header.num_tokens) - header.num_tokens
     add_ramp(spans, RAMP32, token_requests + header.num_tokens, stale, -1, 0)

@@ -1,7 +1,7 @@
 """Runs every check of a step, then commits it."""
 
 from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.check.blocks import check_named_blocks, claim_attention
+from kvkeeper.kernels.check.blocks import check_named_blocks, claim_attention, claimant
 from kvkeeper.kernels.check.draft import Draft
 from kvkeeper.kernels.check.rows import append_blocks, check_lengths, release_and_admit
 from kvkeeper.kernels.check.schedule import place_embeddings, schedule, shape_batch
@@ -70,6 +70,7 @@ def _commit_blocks(tables: Tables, draft: Draft, step: Columns, batch: Batch) ->
     for block in draft.claims[: draft.tally[0].claims]:
         entry = pool[block]
         entry.written_at, entry.state_tokens = serial, 0
+        entry.claimed_by = claimant(draft.tally[0], entry)
         entry.content = tables.groups[entry.claimed_by % len(tables.groups)].content
     for index, group in enumerate(tables.groups):
         if group.kind == Kind.ALIGNED or group.kind == Kind.PER_REQUEST:
@@ -85,4 +86,5 @@ def commit(tables: Tables, draft: Draft, step: Columns, batch: Batch, spans: Spa
     """Applies the step that `check` has just passed, and starts its spans."""
     spans.used[0] = 0
     _commit_rows(tables, draft, step, batch, spans)
-    _commit_blocks(tables, draft, step, batch)
+    if len(tables.groups):
+        _commit_blocks(tables, draft, step, batch)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kvkeeper.config.limits import MAX_GROUPS, MAX_REQUESTS
 from kvkeeper.kernels.batch import Batch
 from kvkeeper.kernels.check.draft import (
     COPYING,
@@ -20,12 +21,22 @@ from kvkeeper.kernels.jit import helper
 from kvkeeper.kernels.tables import ZEROS, Kind, Tables
 
 WHOLE_BLOCK, NO_SOURCE = 0, -1
+_CLAIMANTS = MAX_REQUESTS * MAX_GROUPS
 
 
 @helper
 def check_named_blocks(tables: Tables, draft: Draft, step: Columns) -> bool:
     """Checks the ids, and plans the zeroing and the copies."""
     tally, pool = draft.tally[0], tables.pool
+    for field, low, high in (
+        (Field.PUBLISHED_GROUPS, 0, len(tables.groups) - 1),
+        (Field.PUBLISHED_TOKENS, 1, tables.max_model_len),
+    ):
+        for value in column(step, field):
+            if not within(tally, field, NO_ROW, value, low, high):
+                return False
+    if len(tables.groups) == 0:  # There is no memory, so there is nothing to do to a block.
+        return True
     for field in (
         Field.WRITTEN_BLOCKS,
         Field.ZEROED_BLOCKS,
@@ -38,13 +49,6 @@ def check_named_blocks(tables: Tables, draft: Draft, step: Columns) -> bool:
                 return refuse(tally, Fault.NO_SUCH_BLOCK, field, NO_ROW, block, len(pool))
             if block == 0 and field != Field.COPY_SOURCES:
                 return refuse(tally, Fault.NULL_WRITE, field, NO_ROW, 0, 0)
-    for field, low, high in (
-        (Field.PUBLISHED_GROUPS, 0, len(tables.groups) - 1),
-        (Field.PUBLISHED_TOKENS, 1, tables.max_model_len),
-    ):
-        for value in column(step, field):
-            if not within(tally, field, NO_ROW, value, low, high):
-                return False
 
     zeroed, copied = 2 * tally.serial, 2 * tally.serial + 1
     for block in column(step, Field.ZEROED_BLOCKS):
@@ -64,15 +68,21 @@ def check_named_blocks(tables: Tables, draft: Draft, step: Columns) -> bool:
 
 
 @helper
+def claimant(tally: np.record, entry: np.record) -> int:
+    """The row * groups + group that writes a block in this step; negative if none does."""
+    return entry.claim - tally.serial * _CLAIMANTS  # type: ignore[no-any-return]
+
+
+@helper
 def claim(tables: Tables, draft: Draft, block: int, row: int, group: int) -> bool:
     """Makes this row and group the step's only writer of a block."""
     tally, entry = draft.tally[0], tables.pool[block]
     if block == 0:
         return refuse(tally, Fault.NULL_WRITE, Field.APPENDED_BLOCKS, row, 0, 0)
-    if entry.claimed_at == tally.serial:
-        other = entry.claimed_by // len(tables.groups)
+    if claimant(tally, entry) >= 0:
+        other = claimant(tally, entry) // len(tables.groups)
         return refuse(tally, Fault.TWO_WRITERS, Field.APPENDED_BLOCKS, row, block, other)
-    entry.claimed_at, entry.claimed_by = tally.serial, row * len(tables.groups) + group
+    entry.claim = tally.serial * _CLAIMANTS + row * len(tables.groups) + group
     draft.claims[tally.claims] = block
     tally.claims += 1
     return True

@@ -6,7 +6,7 @@ A move brings it to a column's start. docs/recurrent-state.md has the contract w
 """
 
 from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.check.blocks import claim, has_blocks
+from kvkeeper.kernels.check.blocks import claim, claimant, has_blocks
 from kvkeeper.kernels.check.draft import (
     PREPARING,
     Draft,
@@ -63,12 +63,11 @@ def plan_pre_copies(tables: Tables, draft: Draft, step: Columns, batch: Batch) -
             source = block_at(ids, appended, group, row, cell, previous)
             temporal = block_at(ids, appended, group, row, cell, previous + shift)
             for block in (source, temporal):
-                entry = tables.pool[block]
                 if block == 0:
                     return refuse(tally, Fault.NULL_READ, Field.APPENDED_BLOCKS, row, previous, 0)
-                owner = row * len(tables.groups) + index
-                if entry.claimed_at == tally.serial and entry.claimed_by != owner:
-                    other = entry.claimed_by // len(tables.groups)
+                writer = claimant(tally, tables.pool[block])
+                if writer >= 0 and writer != row * len(tables.groups) + index:
+                    other = writer // len(tables.groups)
                     fault = Fault.READS_A_WRITE
                     return refuse(tally, fault, Field.APPENDED_BLOCKS, row, block, other)
             # Only decode kernels take an accepted count, so a prefill's state is shifted for it.
