@@ -4,21 +4,30 @@ from typing import Any
 
 import click
 
+from kvkeeper.cli.demo import demo
 from kvkeeper.cli.plan import plan
+from kvkeeper.cli.remote import delete, health
 from kvkeeper.cli.serve import serve
+from kvkeeper.cli.status import status
 from kvkeeper.config.version import VERSION
-from kvkeeper.v1.errors import KvkeeperError
+from kvkeeper.server.logs import printable
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except KvkeeperError as error:
-            raise click.ClickException(str(error)) from None
+        except click.exceptions.Exit:
+            raise
+        except Exception as error:
+            from kvkeeper.v1.errors import KvkeeperError  # It imports gRPC, which --help can skip.
+
+            if isinstance(error, KvkeeperError):
+                raise click.ClickException(printable(str(error))) from None
+            raise
 
 
-@click.group("kvkeeper", cls=_Commands, commands=[serve, plan])
+@click.group("kvkeeper", cls=_Commands, commands=[serve, status, delete, health, plan, demo])
 @click.version_option(VERSION)
 def main() -> None:
     """A KV-cache manager for LLM serving that outlives engines."""

@@ -1,7 +1,9 @@
 """A private `kvkeeper serve` in a child process, for the demo, tests and benchmarks."""
 
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,10 +14,13 @@ from typing import IO, Self
 from kvkeeper.v1.errors import Unavailable
 
 _SERVE = sys.executable, "-m", "kvkeeper.cli", "serve"
+_FREE_PORT = "127.0.0.1:0"
+# Other variables describe the user's own server: its ports, secrets and model.
+_FOREIGN = re.compile(r"KVKEEPER_(?!DEVICE$|KERNELS$|DISCOVERY$|LOG_)")
 
 
 class ServerProcess:
-    """Ready once constructed. It listens on `address`, on loopback, and in `folder`."""
+    """Ready once constructed. It listens in `folder`, and on `address` and `metrics_url`."""
 
     def __init__(
         self,
@@ -27,23 +32,28 @@ class ServerProcess:
     ) -> None:
         self._owns_folder = folder is None
         self.folder = folder or Path(tempfile.mkdtemp(prefix="kvkeeper-"))
+        ports = "--listen", _FREE_PORT, "--metrics-listen", _FREE_PORT
+        inherited = {name: value for name, value in os.environ.items() if not _FOREIGN.match(name)}
         self.process = subprocess.Popen(
-            [*command, "--listen", "127.0.0.1:0", "--socket-dir", str(self.folder), *flags],
-            env=os.environ | dict(env or {}),
+            [*command, *ports, "--socket-dir", str(self.folder), *flags],
+            env=inherited | dict(env or {}),
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
         )
         assert self.process.stdout
         with self.process.stdout as output:
-            line = output.readline()
-        if not line:
+            places = dict(re.findall(r'(\w+) on ([^\s,"]+)', output.readline()))
+        if not places:
             self.close()
             raise Unavailable(f"the server stopped with status {self.process.returncode}")
-        self.address = line.split()[-1]
+        self.address: str = places["ready"]
+        self.metrics_url: str = places.get("metrics", "")
+        self.health_address: str = places.get("health", "")
 
     def close(self) -> None:
         self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
         self.process.wait()
         if self._owns_folder:
             shutil.rmtree(self.folder, ignore_errors=True)

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Self
 
 from kvkeeper.client import readback
 from kvkeeper.client.endpoint import Endpoint
+from kvkeeper.client.grpc_channel import Credentials, File
 from kvkeeper.client.scheduler import Scheduler
 from kvkeeper.client.session import Session
 from kvkeeper.client.step import IndexEntry, LiveRequest
 from kvkeeper.v1 import cache_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig
+from kvkeeper.v1.errors import Unavailable
 
 if TYPE_CHECKING:
     from kvkeeper.client.aio import AsyncScheduler
@@ -19,16 +21,39 @@ if TYPE_CHECKING:
 
 
 class Client:
-    def __init__(self, address: str | os.PathLike[str] | None = None) -> None:
-        """`address` is HOST:PORT, unix:PATH or a server's socket folder.
+    def __init__(
+        self,
+        address: str | os.PathLike[str] | None = None,
+        *,
+        tls_ca: File = None,
+        client_cert: File = None,
+        client_key: File = None,
+        token_file: File = None,
+        token: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """`address` is HOST:PORT, unix:PATH or a server's socket folder; by default, loopback.
 
-        The default is KVKEEPER_ADDRESS, or else the server's default on loopback.
+        The address and each credential default to the variable of that name, such as
+        KVKEEPER_ADDRESS. A socket folder needs no credentials. `timeout` bounds each call, in
+        seconds, but not a step.
         """
-        self._endpoint = Endpoint(address)
+        credentials = Credentials(tls_ca, client_cert, client_key, token_file, token)
+        self._endpoint = Endpoint(address, credentials, timeout)
 
     @property
     def address(self) -> str:
         return self._endpoint.address
+
+    def check_health(self) -> None:
+        """Raises unless the server is serving. It needs no token."""
+        from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+        stub = health_pb2_grpc.HealthStub(self._endpoint.channel)
+        with self._endpoint.errors():
+            answer = stub.Check(health_pb2.HealthCheckRequest())
+        if answer.status != answer.SERVING:
+            raise Unavailable(f"the server at {self.address} is stopping")
 
     def create_cache(self, name: str, config: CacheConfig) -> cache_pb2.Cache:
         """Returns the cache of that name if it exists with an equal config."""

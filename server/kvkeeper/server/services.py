@@ -10,9 +10,11 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
+from kvkeeper.config.limits import MAX_NAME_BYTES
 from kvkeeper.config.version import VERSION
 from kvkeeper.server.cache import hang_up
 from kvkeeper.server.index import oldest_first
+from kvkeeper.server.logs import progress
 from kvkeeper.server.peers import QueuePeer
 from kvkeeper.server.registry import Registry
 from kvkeeper.server.streams import serve_scheduler
@@ -31,7 +33,8 @@ class Services:
         self._registry, self._socket = registry, socket
 
     def CreateCache(self, request: cache_pb2.CreateCacheRequest) -> cache_pb2.CreateCacheResponse:
-        cache, created = self._registry.create(request.name, request.config)
+        with progress(f"creating cache {request.name[:MAX_NAME_BYTES]!r}"):
+            cache, created = self._registry.create(request.name, request.config)
         return cache_pb2.CreateCacheResponse(
             header=cache.header, cache=cache.describe(), created=created
         )
