@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Collection
-from typing import Self
+from typing import NoReturn, Self
 
 from kvkeeper.client import readback
 from kvkeeper.client.scheduler import TIMEOUT_SECONDS
 from kvkeeper.client.session import Sent, Session
-from kvkeeper.client.step import IndexEntry, LiveRequest, Step, StepResult
+from kvkeeper.client.step import EpochEnded, IndexEntry, LiveRequest, Step, StepResult
 from kvkeeper.v1.errors import Aborted, KvkeeperError
 
 
@@ -30,9 +30,8 @@ class AsyncScheduler:
         self._session = session
         self.config = session.config
         self._changed = asyncio.Event()
-        self._turn = (
-            asyncio.Lock()
-        )  # Keeps steps in the order of the calls while the queue is full.
+        # Keeps steps in the order of the calls while the queue is full.
+        self._turn = asyncio.Lock()
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._receive, args=(loop,), daemon=True).start()
 
@@ -50,6 +49,20 @@ class AsyncScheduler:
 
     async def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
         return await (await self.submit(step)).result(timeout)
+
+    async def end_epoch(self, reason: str) -> EpochEnded:
+        """Fails the unanswered steps, clears the rows, and dismisses a worker that has a frame."""
+        session, watcher = self._session, self._session.watch()
+        if watcher.outcome is None:
+            await asyncio.to_thread(session.ask_to_end_epoch, reason)
+        await self._wait(lambda: watcher.outcome is not None, None)
+        return session.take_ending(watcher)
+
+    async def watch(self) -> NoReturn:
+        """Waits without a step, and raises as soon as the epoch or the session ends."""
+        watcher = self._session.watch()
+        await self._wait(lambda: watcher.outcome is not None, None)
+        raise self._session.take_ending(watcher)
 
     async def requests(self) -> list[LiveRequest]:
         session = self._session

@@ -10,7 +10,7 @@ import grpc
 
 from kvkeeper.client.endpoint import Endpoint
 from kvkeeper.v1.cache_pb2 import LocalSocket
-from kvkeeper.v1.errors import KvkeeperError, Unavailable
+from kvkeeper.v1.errors import FailedPrecondition, KvkeeperError, Unavailable
 from kvkeeper.v1.local_pb2 import Hello
 from kvkeeper.v1.step_pb2 import Join, StreamStepsRequest
 
@@ -19,6 +19,8 @@ RECONNECT_SECONDS = 60.0
 _DEAD_SERVER_SECONDS = 0.5
 """How long to try a host that answers, but says that nothing listens."""
 _NOTHING_LISTENS = ("Connection refused", "No such file")
+_BREAKS = grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN
+"""Besides UNAVAILABLE, how gRPC reports a stream that a proxy has reset."""
 
 
 class _Link(Protocol):
@@ -57,8 +59,11 @@ class _GrpcLink:
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._inbox: SimpleQueue[bytes | KvkeeperError] = SimpleQueue()
         self.send(StreamStepsRequest(join=join).SerializeToString())
-        method: Any = endpoint.channel.stream_stream("/kvkeeper.v1.StepService/StreamSteps")
-        self._call = method(iter(self._outbox.get, None))
+        try:
+            method: Any = endpoint.channel.stream_stream("/kvkeeper.v1.StepService/StreamSteps")
+            self._call = method(iter(self._outbox.get, None))
+        except ValueError:
+            raise FailedPrecondition("the scheduler's client has been closed") from None
         threading.Thread(target=self._read, args=(endpoint,), daemon=True).start()
 
     def _read(self, endpoint: Endpoint) -> None:
@@ -67,7 +72,8 @@ class _GrpcLink:
                 self._inbox.put(message)
             self._inbox.put(Unavailable("the server has ended the stream"))
         except grpc.RpcError as error:
-            self._inbox.put(endpoint.translate(error))
+            cause = endpoint.translate(error)
+            self._inbox.put(Unavailable(str(cause)) if error.code() in _BREAKS else cause)
 
     def send(self, message: bytes) -> None:
         self._outbox.put(message)
@@ -139,6 +145,8 @@ class Connection:
         if self._is_closed or time.monotonic() - self._broken_at > patience:
             raise Unavailable(f"the server is gone: {error}") from None
         self._link = self._connect()
+        if self._is_closed:  # By another thread, meanwhile.
+            self._link.close()
 
     def close(self) -> None:
         self._is_closed = True

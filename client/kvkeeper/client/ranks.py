@@ -7,6 +7,7 @@ refused by all, with no commit protocol. Any other failure ends the epoch on eve
 import contextlib
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Self
 
 from kvkeeper.client.scheduler import TIMEOUT_SECONDS, Pending, Scheduler
@@ -26,10 +27,20 @@ _GLANCE_SECONDS = 0.01
 """How long one rank is waited for before the others are looked at: it may be waiting for them."""
 
 
+@dataclass
+class _Epoch:
+    """What the steps sent since the last recovery share."""
+
+    steps: int = 0
+    failure: KvkeeperError | None = None
+    first_failed: int = 0
+
+
 class RanksPending:
     def __init__(self, ranks: "Ranks", parts: list[Pending]) -> None:
         self._ranks, self._parts = ranks, parts
-        self._failures_before = len(ranks._failures)
+        self._epoch, self._ordinal = ranks._epoch, ranks._epoch.steps
+        self._epoch.steps += 1
 
     def done(self, timeout: float | None = 0) -> bool:
         """Whether every rank has answered, or one has failed."""
@@ -44,23 +55,27 @@ class RanksPending:
 
     def results(self, timeout: float | None = TIMEOUT_SECONDS) -> list[StepResult]:
         """Each rank's result."""
+        epoch = self._epoch
+        if epoch.failure and self._ordinal >= epoch.first_failed:
+            raise epoch.failure
         if not self.done(timeout):
-            return [part.result(0) for part in self._parts]
+            # Only the late rank is asked: taking another's refusal would let that rank run on.
+            rank = [part.outcome for part in self._parts].index(None)
+            raise self._ranks._schedulers[rank]._session.lateness(f"rank {rank} has not answered")
         outcomes = [part.outcome for part in self._parts]
         results = [outcome for outcome in outcomes if isinstance(outcome, StepResult)]
         if len(results) == len(outcomes) and all(
             r.accepted == results[0].accepted for r in results
         ):
             return results
-        ranks = self._ranks
         if not results and not any(map(_is_failure, self._parts)):
             for part in self._parts[1:]:
                 with contextlib.suppress(KvkeeperError):
                     part.result(0)
             self._parts[0].result(0)
-        if len(ranks._failures) == self._failures_before:
-            ranks._failures.append(ranks._recover(self._parts))
-        raise ranks._failures[self._failures_before]
+        if not epoch.failure:
+            epoch.failure, epoch.first_failed = self._ranks._recover(self._parts), self._ordinal
+        raise epoch.failure
 
     def result(self, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
         """The first rank's result, once all have finished."""
@@ -79,7 +94,7 @@ class Ranks:
     def __init__(self, schedulers: Sequence[Scheduler]) -> None:
         self._schedulers = list(schedulers)
         self.config = self._schedulers[0].config
-        self._failures: list[KvkeeperError] = []
+        self._epoch = _Epoch()
         self._recent: list[RanksPending] = []
         _check_alike([scheduler.config for scheduler in schedulers])
         # A scheduler before this one may have died between two ranks.
@@ -107,6 +122,13 @@ class Ranks:
     def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
         return self.submit(step).result(timeout)
 
+    def end_epoch(self, reason: str) -> EpochEnded:
+        """Fails the unanswered steps and clears the rows, on every rank."""
+        epoch = self._epoch
+        ended = EpochEnded(reason, self._safe_everywhere(self._end_epochs(reason)))
+        epoch.failure, epoch.first_failed = ended, epoch.steps
+        return ended
+
     def requests(self) -> list[LiveRequest]:
         return self._schedulers[0].requests()
 
@@ -120,16 +142,20 @@ class Ranks:
         causes = [f"rank {rank}: {p.outcome}" for rank, p in enumerate(parts) if _is_failure(p)]
         reason = causes[0] if causes else "the ranks disagree on a step's accepted counts"
         try:
-            first, *others = self._end_epochs(reason)
+            endings = self._end_epochs(reason)
         except KvkeeperError as error:
             return error
+        return EpochEnded(reason, self._safe_everywhere(endings) if causes else {})
+
+    def _safe_everywhere(self, endings: Sequence[EpochEnded]) -> dict[str, int]:
+        first, *others = endings
         # Attention can start again from any earlier token; a recurrent state only where it is.
         can_rewind = all(map(is_attention, self.config.groups))
         safe = {}
-        for id_, tokens in first.safe_tokens.items() if causes else ():
+        for id_, tokens in first.safe_tokens.items():
             counts = {tokens, *(other.safe_tokens.get(id_, 0) for other in others)}
             safe[id_] = min(counts) if can_rewind or len(counts) == 1 else 0
-        return EpochEnded(reason, safe)
+        return safe
 
     def _end_epochs(self, reason: str) -> list[EpochEnded]:
         endings, errors = [], []
@@ -139,6 +165,7 @@ class Ranks:
             except KvkeeperError as error:
                 errors.append(error)
         self._recent.clear()
+        self._epoch = _Epoch()
         if errors:
             self.close()
             raise errors[0]

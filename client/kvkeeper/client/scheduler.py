@@ -8,7 +8,6 @@ from kvkeeper.client import readback
 from kvkeeper.client.session import Sent, Session
 from kvkeeper.client.step import EpochEnded, IndexEntry, LiveRequest, Step, StepResult
 from kvkeeper.v1.errors import Aborted, KvkeeperError
-from kvkeeper.v1.step_pb2 import EndEpochRequest
 
 TIMEOUT_SECONDS = 300.0
 """How long a result is waited for by default: longer than a server waits for a hung worker."""
@@ -64,26 +63,17 @@ class Scheduler:
 
     def watch(self, timeout: float | None) -> None:
         """Waits without a step, and raises as soon as the epoch or the session ends."""
-        session = self._session
-        if self._wait(
-            lambda: bool(session.fatal) or isinstance(session.setback, EpochEnded), timeout
-        ):
-            self.run(Step())
+        watcher = self._session.watch()
+        if self._wait(lambda: watcher.outcome is not None, timeout):
+            self._session.take(watcher)
 
     def end_epoch(self, reason: str) -> EpochEnded:
         """Fails the unanswered steps, clears the rows, and dismisses a worker that has a frame."""
-        session, join = self._session, self._session.join
-        request = EndEpochRequest(
-            cache=join.cache, session=join.session, epoch=join.header.epoch, reason=reason
-        )
-        try:
-            if not isinstance(session.setback, EpochEnded):
-                with session.endpoint.errors():
-                    session.endpoint.steps.EndEpoch(request)
-            self.watch(None)  # The stream has the last answers, and then the ending.
-        except EpochEnded as ended:
-            return ended
-        raise AssertionError("watch returns only after a timeout")
+        session, watcher = self._session, self._session.watch()
+        if watcher.outcome is None:
+            session.ask_to_end_epoch(reason)
+        self._wait(lambda: watcher.outcome is not None, None)
+        return session.take_ending(watcher)
 
     def requests(self) -> list[LiveRequest]:
         return readback.requests(self._session.endpoint, self._session.join.cache)

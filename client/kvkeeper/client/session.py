@@ -46,6 +46,7 @@ class Session:
         self._next_number: int = opened.next_step
         self._max_ahead: int = opened.max_steps_ahead
         self._unanswered: dict[int, Sent] = {}
+        self._watcher = Sent()
 
     @property
     def is_full(self) -> bool:
@@ -69,11 +70,14 @@ class Session:
         if isinstance(outcome, StepResult):
             return outcome
         if outcome is None:
-            hint = f": it is waiting for {self.waiting_for}" if self.waiting_for else ""
-            raise DeadlineExceeded(f"the step has no answer yet{hint}")
+            raise self.lateness("the step has no answer yet")
         if self.setback in (outcome, outcome.__cause__):
             self.setback = None
         raise outcome
+
+    def lateness(self, what: str) -> DeadlineExceeded:
+        hint = f": it is waiting for {self.waiting_for}" if self.waiting_for else ""
+        return DeadlineExceeded(what + hint)
 
     def handle(self, message: bytes) -> None:
         response = _parse(message)
@@ -88,11 +92,12 @@ class Session:
                     self.waiting_for = response.waiting.waiting_for
                     logger.warning("steps are waiting for %s", self.waiting_for)
             case "epoch_ended":
-                self.end_epoch(response.header.epoch, response.epoch_ended)
+                self._end_epoch(response.header.epoch, response.epoch_ended)
             case "joined" if self.connection.resume():
                 for sent in self._unanswered.values():
                     self.connection.send(sent.message)
-            case "closed":
+            # A join that a broken link delivered late aborts the stream; joining again mends that.
+            case "closed" if response.closed.code != _ABORTED:
                 self.fail(error_for(response.closed.code, response.closed.message))
 
     def _complete(self, done: step_pb2.StepDone) -> None:
@@ -122,7 +127,32 @@ class Session:
         error.__cause__ = cause
         return error
 
-    def end_epoch(self, new_epoch: int, ended: step_pb2.EpochEnded) -> None:
+    def watch(self) -> Sent:
+        """Stands for a step that is never answered: it fails when the epoch or the session ends."""
+        if self.fatal or isinstance(self.setback, EpochEnded):
+            ended = Sent()
+            ended.outcome = self.fatal or self.setback
+            return ended
+        return self._watcher
+
+    def take_ending(self, watcher: Sent) -> EpochEnded:
+        """Raises if it is the session that has ended."""
+        try:
+            self.take(watcher)
+        except EpochEnded as ended:
+            return ended
+        raise AssertionError("a watcher has no result")
+
+    def ask_to_end_epoch(self, reason: str) -> None:
+        """The stream then has the last answers, and the ending."""
+        join = self.join
+        request = step_pb2.EndEpochRequest(
+            cache=join.cache, session=join.session, epoch=join.header.epoch, reason=reason
+        )
+        with self.endpoint.errors():
+            self.endpoint.steps.EndEpoch(request)
+
+    def _end_epoch(self, new_epoch: int, ended: step_pb2.EpochEnded) -> None:
         if new_epoch <= self._epoch:
             return
         self._epoch = self.join.header.epoch = new_epoch
@@ -139,7 +169,8 @@ class Session:
         self.connection.close()
 
     def _fail_unanswered(self, error: KvkeeperError) -> None:
-        for sent in self._unanswered.values():
+        for sent in (*self._unanswered.values(), self._watcher):
             sent.outcome = error
         self._unanswered.clear()
+        self._watcher = Sent()
         self.waiting_for = ""

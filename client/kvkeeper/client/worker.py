@@ -2,7 +2,8 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -26,6 +27,7 @@ from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import (
     DeadlineExceeded,
     FailedPrecondition,
+    KvkeeperError,
     NotFound,
     Unavailable,
     error_for,
@@ -83,6 +85,8 @@ class Worker:
         ]
         self._early: deque[bytes] = deque()  # Frames that came while a dummy was awaited.
         self._undone: deque[int] = deque()
+        self._end: Callable[[], KvkeeperError] = partial(Unavailable, "the server is gone")
+        """Makes what every call raises once the connection is over."""
 
     def __iter__(self) -> Iterator[Frame]:
         """Yields frames until the cache is deleted. Call `done` on each."""
@@ -151,11 +155,12 @@ class Worker:
         try:
             return self._channel.receive()
         except OSError:
-            cause = "the server is gone" if self._mapping else "the worker is closed"
-            raise Unavailable(cause) from None
+            raise self._end() from None
 
     def _fail(self, dismissal: bytes) -> NoReturn:
-        raise error_for(SIGNAL.unpack_from(dismissal)[1], dismissal[SIGNAL.size :].decode())
+        code, reason = SIGNAL.unpack_from(dismissal)[1], dismissal[SIGNAL.size :].decode()
+        self._end = partial(error_for, code, reason)
+        raise self._end()
 
     def _synchronize(self) -> None:
         if self._is_cuda:
@@ -166,6 +171,7 @@ class Worker:
         mapping, self._mapping = self._mapping, None
         if mapping is None:
             return
+        self._end = partial(Unavailable, "the worker is closed")
         try:
             self._synchronize()
             mapping.surrender()

@@ -6,8 +6,7 @@ import select
 import socket
 import struct
 
-from kvkeeper.config.limits import MAX_MESSAGE_BYTES
-from kvkeeper.v1.errors import ResourceExhausted
+from kvkeeper.config.limits import MAX_MESSAGE_BYTES, check_limit
 
 LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
@@ -19,9 +18,7 @@ def framed(message: bytes) -> bytes:
 
 def check_message_size(nbytes: int) -> None:
     if nbytes > MAX_MESSAGE_BYTES:
-        raise ResourceExhausted(
-            f"a message of {nbytes} bytes is over the limit of {MAX_MESSAGE_BYTES}"
-        )
+        check_limit("a message's size", nbytes, "MAX_MESSAGE_BYTES")
 
 
 class Channel:

@@ -9,21 +9,15 @@ import time
 from collections.abc import Iterator
 
 from kvkeeper.config.limits import MAX_STEPS_AHEAD
-from kvkeeper.ipc.channel import Channel
 from kvkeeper.ipc.signals import DUMMY_READY, SIGNAL
 from kvkeeper.kernels.tables import Records
 from kvkeeper.server.crew import Crew, Worker
-from kvkeeper.server.peers import Peer, QueuePeer
+from kvkeeper.server.peers import Peer, QueuePeer, SocketPeer
 from kvkeeper.server.pipeline import Pipeline, refused
 from kvkeeper.server.store import Store
 from kvkeeper.v1 import cache_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig
-from kvkeeper.v1.errors import (
-    Aborted,
-    DeadlineExceeded,
-    FailedPrecondition,
-    KvkeeperError,
-)
+from kvkeeper.v1.errors import Aborted, FailedPrecondition, KvkeeperError
 from kvkeeper.v1.step_pb2 import EpochEnded, Join, Joined, OpenSessionResponse, StreamStepsResponse
 
 logger = logging.getLogger(__name__)
@@ -74,6 +68,7 @@ class Cache:
                 if pipeline.waiting_for:
                     self._end_epoch("scheduler", _FENCED)
                 if not len(pipeline):
+                    pipeline.answers.clear()
                     return OpenSessionResponse(
                         header=self.header,
                         session=session,
@@ -92,8 +87,6 @@ class Cache:
             self._scheduler = peer
             peer.send(StreamStepsResponse(header=self.header, joined=Joined()).SerializeToString())
             if 0 < request.header.epoch < self.header.epoch:
-                for answer in self._pipeline.answers.values():  # The safe tokens include these.
-                    peer.send(answer)
                 self._announce_ending(peer)
 
     def leave(self, peer: Peer) -> None:
@@ -138,9 +131,9 @@ class Cache:
 
     # Workers
 
-    def attach(self, channel: Channel) -> Worker:
+    def attach(self, peer: SocketPeer) -> Worker:
         with self._open():
-            worker = self._crew.admit(channel)
+            worker = self._crew.admit(peer)
         logger.info("a worker has attached to cache %r", self.name)
         return worker
 
@@ -173,7 +166,6 @@ class Cache:
             pipeline = self._pipeline
             if pipeline.signalled and time.perf_counter() - pipeline.worker_since > seconds:
                 reason = f"the worker took more than {seconds:g} s for a step"
-                self._crew.dismiss(self._crew.members[0], DeadlineExceeded(reason))
                 self._end_epoch("worker_hung", reason)
 
     def _end_epoch(self, cause: str, reason: str) -> None:
@@ -187,6 +179,8 @@ class Cache:
         logger.warning("cache %r is in epoch %d: %s", self.name, self.header.epoch, reason)
 
     def _announce_ending(self, peer: Peer) -> None:
+        if peer is self._scheduler:
+            self._pipeline.catch_up(peer)  # The safe tokens count every step that is done.
         response = StreamStepsResponse(header=self.header, epoch_ended=self._last_ending)
         peer.send(response.SerializeToString())
 

@@ -1,20 +1,19 @@
 """A cache's workers: the one that gets the frames, a standby, and those that may still write."""
 
-import contextlib
 import itertools
 import os
 import threading
+import time
 from dataclasses import dataclass
 
-from kvkeeper.config.limits import MAX_WORKERS
+from kvkeeper.config.limits import check_limit
 from kvkeeper.ipc import lease
-from kvkeeper.ipc.channel import Channel
 from kvkeeper.ipc.frame_layout import SLOTS, STEP_SLOTS
 from kvkeeper.ipc.signals import dismissal
 from kvkeeper.server.peers import Peer, SocketPeer
 from kvkeeper.server.pipeline import Pipeline
 from kvkeeper.server.store import Store
-from kvkeeper.v1.errors import KvkeeperError, ResourceExhausted
+from kvkeeper.v1.errors import KvkeeperError
 from kvkeeper.v1.local_pb2 import Welcome
 
 
@@ -34,17 +33,16 @@ class Crew:
         self._store, self._pipeline, self._lock = store, pipeline, lock
         self._leases = itertools.count()
 
-    def admit(self, channel: Channel) -> Worker:
+    def admit(self, peer: SocketPeer) -> Worker:
         """Sends the memory's descriptors."""
-        if len(self.members) == MAX_WORKERS:
-            raise ResourceExhausted(f"the cache has its limit of {MAX_WORKERS} workers")
+        check_limit("the number of the cache's workers", len(self.members) + 1, "MAX_WORKERS")
         slot = min(set(range(STEP_SLOTS, SLOTS)) - {member.dummy_slot for member in self.members})
-        worker, memory = Worker(SocketPeer(channel), next(self._leases), slot), self._store.memory
+        worker, memory = Worker(peer, next(self._leases), slot), self._store.memory
         welcome = Welcome(lease=worker.lease)
         welcome.MergeFrom(memory.placement)
         fd = lease.grant(memory.host, worker.lease)
         try:
-            channel.send_with_fds(welcome.SerializeToString(), [fd, *memory.device_fds])
+            peer.channel.send_with_fds(welcome.SerializeToString(), [fd, *memory.device_fds])
         finally:
             os.close(fd)
         self._store.frames.forget(slot)
@@ -57,6 +55,7 @@ class Crew:
         self.members.remove(worker)
         worker.peer.send(dismissal(error))
         worker.peer.close()
+        self._distrust_frames()
         if worker.peer is self._pipeline.worker:
             self._pipeline.worker = None
             if not lease.is_free(self._store.memory.host, worker.lease):
@@ -64,11 +63,23 @@ class Crew:
                 threading.Thread(target=self._outwait, args=(worker,), daemon=True).start()
 
     def _outwait(self, worker: Worker) -> None:
-        with contextlib.suppress(FileNotFoundError):  # The cache has been deleted.
-            lease.wait_until_free(self._store.memory.host, worker.lease)
+        host = self._store.memory.host
+        while host.fd >= 0:
+            try:
+                lease.wait_until_free(host, worker.lease)
+                break
+            except OSError:  # Closed just now, or out of descriptors for now.
+                time.sleep(0.05)
         with self._lock:
-            self._pipeline.suspects -= 1
-            self.resume()
+            if host.fd >= 0:
+                self._pipeline.suspects -= 1
+                self._distrust_frames()
+                self.resume()
+
+    def _distrust_frames(self) -> None:
+        """A worker may have written to any of them, however it left."""
+        for slot in range(SLOTS):
+            self._store.frames.forget(slot)
 
     def resume(self) -> None:
         """Gives the frames to the worker whose turn it is."""

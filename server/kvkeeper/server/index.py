@@ -78,7 +78,9 @@ class PrefixIndex:
             self._progress,
         )
         while (block := self._publish(*arguments)) != _ALL_PUBLISHED:
-            kept = np.append(self._older.get(block, self.newest[:0]), self.newest[block])
+            older, last = self._older.get(block, self.newest[:0]), self.newest[block]
+            differs = (older["group"] != last["group"]) | (older["tokens"] != last["tokens"])
+            kept = np.append(older[differs | (older["hash"] != last["hash"]).any(axis=1)], last)
             self._older[block] = kept[self._counts(kept)][1 - MAX_HASHES_PER_BLOCK :].astype(ENTRY)
             self.newest["serial"][block] = 0
         return int(self._progress[1])

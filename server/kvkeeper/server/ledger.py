@@ -3,7 +3,7 @@
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from kvkeeper.config.limits import MAX_NAME_BYTES
+from kvkeeper.config.limits import MAX_NAME_BYTES, check_limit
 from kvkeeper.ipc.frame_layout import SLOTS
 from kvkeeper.kernels.backends import span_capacity
 from kvkeeper.kernels.batch import new_batch
@@ -19,7 +19,7 @@ from kvkeeper.server.refusals import refusal
 from kvkeeper.server.scanner import Scanner
 from kvkeeper.v1.cache_pb2 import BlockList, LiveRequest
 from kvkeeper.v1.config_pb2 import CacheConfig
-from kvkeeper.v1.errors import InvalidArgument, ResourceExhausted
+from kvkeeper.v1.errors import InvalidArgument
 from kvkeeper.v1.step_pb2 import Step
 
 _RELEASED_ROWS, _ADMITTED_IDS = Field.RELEASED_ROWS.value, Field.ADMITTED_IDS.value
@@ -76,10 +76,9 @@ class Ledger:
         ids, rows, released = self.ids, self._rows, set(step.released_rows)
         admitted: dict[str, int] = {}
         for id_, row in zip(step.admitted_ids, step.admitted_rows, strict=True):
-            if len(id_.encode()) > MAX_NAME_BYTES:
-                raise ResourceExhausted(
-                    f"request {id_[:32]!r}...: admitted_ids: the limit is {MAX_NAME_BYTES} bytes"
-                )
+            if (size := len(id_.encode())) > MAX_NAME_BYTES:
+                what = f"request {id_[:32]!r}...: admitted_ids: its size"
+                check_limit(what, size, "MAX_NAME_BYTES")
             old_row = rows.get(id_, row)
             if id_ in admitted:
                 problem = "admitted_ids: the request is listed twice"

@@ -48,23 +48,23 @@ class LocalListener:
             if not self._allows(connection):
                 connection.close()
             elif not self._room.acquire(blocking=False):
-                logger.warning("refused a local peer: the limit is %d", MAX_CONNECTIONS)
+                logger.warning("refused a local peer: MAX_CONNECTIONS is %d", MAX_CONNECTIONS)
                 connection.close()
             else:
-                threading.Thread(
-                    target=self._serve, args=(Channel(connection),), daemon=True
-                ).start()
+                peer = SocketPeer(Channel(connection))
+                threading.Thread(target=self._serve, args=(peer,), daemon=True).start()
         self._listener.close()
 
-    def _serve(self, channel: Channel) -> None:
+    def _serve(self, peer: SocketPeer) -> None:
         try:
             with contextlib.suppress(OSError, DecodeError):
-                self._converse(channel)
+                self._converse(peer)
         finally:
-            channel.close()
+            peer.release()
             self._room.release()
 
-    def _converse(self, channel: Channel) -> None:
+    def _converse(self, peer: SocketPeer) -> None:
+        channel = peer.channel
         try:
             channel.socket.settimeout(_HELLO_SECONDS)
             channel.send(self.description.greeting)
@@ -72,11 +72,11 @@ class LocalListener:
             channel.socket.settimeout(None)
             if hello.HasField("join"):
                 requests = iter(channel.receive, None)
-                serve_scheduler(self._registry, hello.join, requests, SocketPeer(channel))
+                serve_scheduler(self._registry, hello.join, requests, peer)
             else:
-                serve_worker(self._registry.redeem(hello.ticket), channel)
+                serve_worker(self._registry.redeem(hello.ticket), peer)
         except KvkeeperError as error:
-            channel.send(Welcome(refused=refused(error)).SerializeToString())
+            peer.send(Welcome(refused=refused(error)).SerializeToString())
 
     def close(self) -> None:
         self._closed.set()

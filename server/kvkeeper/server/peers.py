@@ -27,23 +27,25 @@ class SocketPeer:
     """Writes at once. Only what the socket will not take goes to a thread."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._lock = threading.Lock()
+        self.channel = channel
+        self._lock = threading.RLock()
         self._backlog: deque[bytes] = deque()
+        self._drainer: threading.Thread | None = None
 
     def send(self, message: bytes) -> None:
         data = LENGTH.pack(len(message)) + message
         with self._lock:
             if not self._backlog:
                 try:
-                    sent = self._channel.socket.send(data, _AT_ONCE)
+                    sent = self.channel.socket.send(data, _AT_ONCE)
                 except BlockingIOError:
                     sent = 0
                 except OSError:
                     return
                 if sent < len(data):
                     self._backlog.append(data[sent:])
-                    threading.Thread(target=self._drain, daemon=True).start()
+                    self._drainer = threading.Thread(target=self._drain, daemon=True)
+                    self._drainer.start()
             elif len(self._backlog) < _MOST_UNREAD:
                 self._backlog.append(data)
             else:
@@ -53,7 +55,7 @@ class SocketPeer:
         more = True
         while more:
             try:
-                self._channel.socket.sendall(self._backlog[0], socket.MSG_NOSIGNAL)
+                self.channel.socket.sendall(self._backlog[0], socket.MSG_NOSIGNAL)
             except OSError:
                 self.close()
             with self._lock:
@@ -61,7 +63,16 @@ class SocketPeer:
                 more = bool(self._backlog)
 
     def close(self) -> None:
-        self._channel.shut_down()
+        with self._lock:
+            self.channel.shut_down()
+
+    def release(self) -> None:
+        """Frees the descriptor while no thread is using it: the next peer gets its number."""
+        self.close()
+        if self._drainer:
+            self._drainer.join()
+        with self._lock:
+            self.channel.close()
 
 
 class QueuePeer:

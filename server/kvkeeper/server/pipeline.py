@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from time import perf_counter
 
-from kvkeeper.config.limits import MAX_ATTACHMENT_BYTES, MAX_STEPS_AHEAD
+from kvkeeper.config.limits import MAX_ATTACHMENT_BYTES, MAX_STEPS_AHEAD, check_limit
 from kvkeeper.ipc.frame_layout import HEADER_FIELDS, STEP_SLOTS
 from kvkeeper.ipc.signals import READY, SIGNAL
 from kvkeeper.kernels.columns import Field
@@ -16,13 +16,7 @@ from kvkeeper.server.recovery import safe_tokens
 from kvkeeper.server.stats import Stats
 from kvkeeper.server.store import Store
 from kvkeeper.v1.cache_pb2 import Header
-from kvkeeper.v1.errors import (
-    Aborted,
-    FailedPrecondition,
-    InvalidArgument,
-    KvkeeperError,
-    ResourceExhausted,
-)
+from kvkeeper.v1.errors import Aborted, FailedPrecondition, InvalidArgument, KvkeeperError
 from kvkeeper.v1.step_pb2 import EpochEnded, StepRefused, StepWaiting, StreamStepsResponse
 
 logger = logging.getLogger(__name__)
@@ -47,7 +41,7 @@ class _Step:
     moves: Sequence[Moves]
     signal: bytes
     times: tuple[float, float, float]
-    told_to_wait = False
+    waiting_for = ""
 
     def __init__(self, message: bytes, number: int, publishes: bool, peer: Peer) -> None:
         self.message, self.number, self.publishes, self.peer = message, number, publishes, peer
@@ -65,8 +59,8 @@ class Pipeline:
         """When the worker could start on its oldest frame."""
         self.signalled = 0
         """How many of the accepted steps, the oldest ones, the worker has."""
-        self.answers: dict[int, bytes] = {}
-        """To the last steps done, for a scheduler that sends them again."""
+        self.answers: dict[int, tuple[Peer, bytes]] = {}
+        """To the last steps done, and where each went, for a scheduler whose stream broke."""
         self._store = store
         self._epoch = 1
         self._queued: deque[_Step] = deque()
@@ -98,11 +92,9 @@ class Pipeline:
                 self._repeat(number, peer)
                 return
             if len(self._queued) + len(self._accepted) >= MAX_STEPS_AHEAD:
-                raise ResourceExhausted(f"past the limit of {MAX_STEPS_AHEAD} unanswered steps")
+                check_limit("the number of unanswered steps", len(self) + 1, "MAX_STEPS_AHEAD")
             if sizes[_ATTACHMENT] > MAX_ATTACHMENT_BYTES:
-                raise ResourceExhausted(
-                    f"attachment: past the limit of {MAX_ATTACHMENT_BYTES} bytes"
-                )
+                check_limit("the attachment's size", sizes[_ATTACHMENT], "MAX_ATTACHMENT_BYTES")
         except KvkeeperError as error:
             self._refuse(number, peer, error)
             return
@@ -114,16 +106,26 @@ class Pipeline:
         if number > self.next_number:
             raise Aborted(f"step {number} is out of turn: the next is {self.next_number}")
         if number in self.answers:
-            peer.send(self.answers[number])
+            self._answer_again(number, peer)
             return
         for step in (*self._accepted, *self._queued):
             if step.number == number:
                 if step.peer is not peer:
                     self._tell(step.peer, refused=refused(Aborted("it was sent again"), number))
-                step.peer, step.told_to_wait = peer, False
+                step.peer, step.waiting_for = peer, ""
                 self._tell_waiting()
                 return
         raise FailedPrecondition(f"step {number} is too old: the next is {self.next_number}")
+
+    def _answer_again(self, number: int, peer: Peer) -> None:
+        _, answer = self.answers[number]
+        self.answers[number] = peer, answer
+        peer.send(answer)
+
+    def catch_up(self, peer: Peer) -> None:
+        """Sends the answers that went to an earlier stream, and may have been lost with it."""
+        for number in [number for number, (to, _) in self.answers.items() if to is not peer]:
+            self._answer_again(number, peer)
 
     def advance(self) -> None:
         """Takes every step as far as it can go."""
@@ -191,7 +193,7 @@ class Pipeline:
         if not self.signalled or number != self._accepted[0].number:
             raise InvalidArgument(f"step {number} was reported done out of turn")
         if len(attachment) > MAX_ATTACHMENT_BYTES:
-            raise ResourceExhausted(f"attachment: past the limit of {MAX_ATTACHMENT_BYTES} bytes")
+            check_limit("the attachment's size", len(attachment), "MAX_ATTACHMENT_BYTES")
         step = self._accepted[0]
         accepted: list[int] = []
         if step.has_drafts or counts:
@@ -217,8 +219,9 @@ class Pipeline:
             done.accepted.extend(accepted)
         if attachment:
             done.attachment = attachment
-        answer = self.answers[step.number] = response.SerializeToString()
+        answer = response.SerializeToString()
         step.peer.send(answer)
+        self.answers[step.number] = step.peer, answer
         if len(self.answers) > MAX_STEPS_AHEAD:
             del self.answers[next(iter(self.answers))]
         self._free_slots.append(step.slot)
@@ -246,8 +249,7 @@ class Pipeline:
         """Fails every unanswered step and clears the rows. Returns those steps' senders too."""
         store, failed = self._store, self._accepted
         first_serial = failed[0].serial if failed else store.ledger.serial + 1
-        batches = [store.ledger.batches[step.slot] for step in failed]
-        safe = safe_tokens(store.ledger, store.index, batches, first_serial)
+        safe = safe_tokens(store, [(step.slot, step.message) for step in failed], first_serial)
         senders = {step.peer for step in (*failed, *self._queued)}
         store.ledger.clear(first_serial)
         self._free_slots += [step.slot for step in failed]
@@ -262,8 +264,8 @@ class Pipeline:
     def _tell_waiting(self) -> None:
         if reason := self.waiting_for:
             for step in (*self._accepted, *self._queued):
-                if not step.told_to_wait:
-                    step.told_to_wait = True
+                if step.waiting_for != reason:
+                    step.waiting_for = reason
                     self._tell(
                         step.peer, waiting=StepWaiting(number=step.number, waiting_for=reason)
                     )

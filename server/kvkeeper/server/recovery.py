@@ -5,26 +5,36 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.tables import Kind
+from kvkeeper.kernels.columns import Field
+from kvkeeper.kernels.tables import Int32s, Kind
 from kvkeeper.server.index import PrefixIndex
 from kvkeeper.server.ledger import Ledger
+from kvkeeper.server.store import Store
+
+_NAMED_WRITES = Field.ZEROED_BLOCKS, Field.COPY_TARGETS, Field.WRITTEN_BLOCKS
 
 
 def safe_tokens(
-    ledger: Ledger, index: PrefixIndex, failed: Sequence[Batch], first_failed_serial: int
+    store: Store, failed: Sequence[tuple[int, bytes]], first_failed_serial: int
 ) -> dict[str, int]:
     """Attention keeps what came before the failed steps. A recurrent state that one of them may
     have written goes back to its last cached boundary.
+
+    `failed` has the slot and the message of each step that was accepted and is not done.
     """
-    tables = ledger.tables
+    ledger, index, scanner, tables = store.ledger, store.index, store.scanner, store.ledger.tables
     safe = tables.rows["computed"].copy()
     touched = np.zeros(len(safe), bool)
-    for batch in failed:
+    spoiled = np.zeros(len(tables.pool), bool)
+    for slot, message in failed:
+        batch = ledger.batches[slot]
         requests = batch.requests[: batch.header["num_requests"][0]]
         rows = requests["row"]
         safe[rows] = np.minimum(safe[rows], requests["first"])
         touched[rows] = True
+        scanner.scan(message)
+        for field in _NAMED_WRITES:
+            spoiled[scanner.columns.words[scanner.starts[field] :][: scanner.sizes[field]]] = True
     # A prefix hit may be on blocks that only a failed step was to fill.
     safe[tables.rows["tenant"] >= first_failed_serial] = 0
 
@@ -34,7 +44,22 @@ def safe_tokens(
         if touched[row] or not all(_is_at_rest(ledger, row, group) for group in state_groups):
             boundaries = (_boundaries(ledger, index, indexed, row, group) for group in state_groups)
             safe[row] = max((b for b in set.intersection(*boundaries) if b <= safe[row]), default=0)
+    for row in ledger.ids if spoiled.any() else ():
+        groups = range(len(tables.groups))
+        if any(spoiled[_needed_blocks(ledger, row, group, safe[row])].any() for group in groups):
+            safe[row] = 0
     return {id_: int(safe[row]) for row, id_ in ledger.ids.items()}
+
+
+def _needed_blocks(ledger: Ledger, row: int, group: int, tokens: int) -> Int32s:
+    """Those that a request reads its past from, if it goes on after this many tokens."""
+    spec, blocks = ledger.tables.groups[group], ledger.row_blocks(row, group)
+    if spec["kind"] == Kind.PER_REQUEST:
+        return blocks[:1]
+    if spec["kind"] != Kind.ATTENTION:
+        return blocks[(tokens - 1) // spec["block_size"] :][:1]
+    oldest = max(tokens - spec["window"] + 1, 0) if spec["window"] else 0
+    return blocks[oldest // spec["span"] : (tokens - 1) // spec["span"] + 1]
 
 
 def _is_at_rest(ledger: Ledger, row: int, group: int) -> bool:

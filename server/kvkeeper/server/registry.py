@@ -5,7 +5,7 @@ import secrets
 import threading
 import time
 
-from kvkeeper.config.limits import MAX_CACHES, MAX_NAME_BYTES
+from kvkeeper.config.limits import MAX_NAME_BYTES, check_limit
 from kvkeeper.config.resolve import resolve
 from kvkeeper.kernels.footprint import bookkeeping_bytes, overhead_bytes
 from kvkeeper.server.cache import Cache
@@ -56,8 +56,7 @@ class Registry:
         """Also says whether the cache is new."""
         if not name:
             raise InvalidArgument("name: a cache needs one")
-        if len(name.encode()) > MAX_NAME_BYTES:
-            raise ResourceExhausted(f"name: past the limit of {MAX_NAME_BYTES} bytes")
+        check_limit("the size of name", len(name.encode()), "MAX_NAME_BYTES")
         config = resolve(config)
         memory_bytes = config.arena_bytes + overhead_bytes(config)
         with self._changing:
@@ -68,8 +67,7 @@ class Registry:
                         "delete it, or choose another name"
                     )
                 return cache, False
-            if len(self._caches) == MAX_CACHES:
-                raise ResourceExhausted(f"the server has its limit of {MAX_CACHES} caches")
+            check_limit("the number of caches", len(self._caches) + 1, "MAX_CACHES")
             self._check_room(name, config, memory_bytes)
             store = Store(config, self.device, self._use_triton)
             cache = self._caches[name] = Cache(name, config, store, memory_bytes)

@@ -1,20 +1,16 @@
 """The loops that read from a scheduler and from a worker, whichever way they are connected."""
 
-import logging
 from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
-from kvkeeper.ipc.channel import Channel
 from kvkeeper.ipc.signals import DONE, DUMMY, DUMMY_SHAPE, GOODBYE, SIGNAL
 from kvkeeper.server.cache import Cache, hang_up
-from kvkeeper.server.peers import Peer
+from kvkeeper.server.peers import Peer, SocketPeer
 from kvkeeper.server.registry import Registry
 from kvkeeper.v1.errors import InvalidArgument, KvkeeperError, Unavailable
 from kvkeeper.v1.packed import Envelope
 from kvkeeper.v1.step_pb2 import Join
-
-logger = logging.getLogger(__name__)
 
 
 def serve_scheduler(registry: Registry, join: Join, requests: Iterator[bytes], peer: Peer) -> None:
@@ -38,9 +34,9 @@ def serve_scheduler(registry: Registry, join: Join, requests: Iterator[bytes], p
             cache.leave(peer)
 
 
-def serve_worker(cache: Cache, channel: Channel) -> None:
+def serve_worker(cache: Cache, peer: SocketPeer) -> None:
     """Returns when the worker has gone."""
-    worker, size = cache.attach(channel), SIGNAL.size
+    worker, channel, size = cache.attach(peer), peer.channel, SIGNAL.size
     error: KvkeeperError | None = KvkeeperError("the server failed: see its log")
     try:
         while True:
