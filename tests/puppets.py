@@ -1,0 +1,166 @@
+"""Workers and schedulers in processes of their own, which cost milliseconds to start and to kill.
+
+They are forked from a process that has imported torch, and has never used gRPC.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+
+from kvkeeper.client import Client, KvkeeperError, Step
+from kvkeeper.v1.errors import Aborted, NotFound, ResourceExhausted, Unavailable
+from tests import toy_engine
+from tests.wire import PATIENCE
+
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(["kvkeeper.client.worker", "pytest", __name__])
+
+
+def start(function, *arguments):
+    process = forks.Process(target=function, args=arguments, daemon=True)
+    process.start()
+    return process
+
+
+def stop(pid):
+    """Returns once no thread of the process runs."""
+    os.kill(pid, signal.SIGSTOP)
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        while _state(f"/proc/{pid}/task/{thread}/stat") not in "TZ":
+            os.sched_yield()
+
+
+def _state(path):
+    try:
+        with open(path) as stat:
+            return stat.read().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return "Z"
+
+
+class Puppet:
+    """Calls the methods of a `role` that lives in another process."""
+
+    def __init__(self, role, *arguments):
+        self._pipe, theirs = forks.Pipe()
+        self.process = start(_obey, theirs, role, arguments)
+        theirs.close()
+        self._result()
+
+    def __getattr__(self, method):
+        def call(*arguments):
+            self._pipe.send((method, arguments))
+            return self._result()
+
+        return call
+
+    def _result(self):
+        assert self._pipe.poll(PATIENCE), "the puppet has not answered"
+        if isinstance(result := self._pipe.recv(), KvkeeperError):
+            raise result
+        return result
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._pipe.close()
+
+
+def _obey(pipe, role, arguments):
+    actor = role(*arguments)
+    pipe.send(None)
+    while True:
+        method, arguments = pipe.recv()
+        try:
+            pipe.send(getattr(actor, method)(*arguments))
+        except KvkeeperError as error:
+            pipe.send(error)
+
+
+class WorkerRole:
+    def __init__(self, address, cache):
+        self._client = Client(address)
+        self._worker = self._client.worker(cache)
+        self._host = self._worker._mapping._host
+        self._scribbling = threading.Event()
+
+    def take(self):
+        self._frame = self._worker.next_frame()
+        return self._frame.number
+
+    def done(self):
+        self._frame.done()
+
+    def serve(self):
+        self.take()
+        self.done()
+
+    def fill(self, block, value):
+        self._worker.kv["attn"][:, block] = value
+
+    def inode(self):
+        return os.fstat(self._host.fd).st_ino
+
+    def fork(self):
+        """Returns the id of a child that keeps nothing but the mapping, for a limited time."""
+        if pid := os.fork():
+            return pid
+        os.closerange(0, 4096)
+        signal.alarm(2 * PATIENCE)
+        while True:
+            signal.pause()
+
+    def start_scribbling(self):
+        """Over every byte that it has mapped, again and again."""
+        rng, memory = np.random.default_rng(0), self._host.bytes
+
+        def scribble():
+            while self._scribbling.is_set():
+                memory[:] = rng.integers(256, size=len(memory), dtype=np.uint8)
+
+        self._scribbling.set()
+        self._scribbler = threading.Thread(target=scribble, daemon=True)
+        self._scribbler.start()
+
+    def stop_scribbling(self):
+        self._scribbling.clear()
+        self._scribbler.join()
+
+    def can_shrink_the_memory(self):
+        try:
+            os.ftruncate(self._host.fd, 0)
+        except PermissionError:
+            return False
+        return True
+
+    def leave(self):
+        self._worker.close()
+
+
+def serve_toy(address, cache):
+    """Runs the toy model until it is killed, through lost epochs, caches and servers."""
+    while True:
+        setbacks = contextlib.suppress(Aborted, NotFound, ResourceExhausted, Unavailable)
+        with setbacks, Client(address) as client, client.worker(cache) as worker:
+            toy_engine.serve(worker)
+        time.sleep(0.02)
+
+
+class SchedulerRole:
+    def __init__(self, address, cache, local):
+        self._client = Client(address)
+        self._scheduler = self._client.scheduler(cache, local=local)
+
+    def submit(self, fields):
+        self._scheduler.submit(Step(**fields))

@@ -1,0 +1,133 @@
+"""An entry of the prefix index always describes the bytes in its block."""
+
+import pytest
+
+from kvkeeper.client import EpochEnded, IndexEntry, Step
+from kvkeeper.config.limits import MAX_HASHES_PER_BLOCK
+from kvkeeper.v1.errors import FailedPrecondition
+from tests.harness import attention, config, eventually, new_request, recurrent
+from tests.puppets import Puppet, WorkerRole
+from tests.wire import PATIENCE
+
+
+def entry(block, tokens=16, name=0):
+    return IndexEntry(0, block, tokens, b"%32d" % name)
+
+
+@pytest.fixture
+def dense(rig):
+    return rig(config(attention(), model_fingerprint="weights-1"))
+
+
+def test_an_entry_appears_when_its_step_is_done(dense):
+    with dense.step(new_request("a", 16, [7], publish=[entry(7)])):
+        assert dense.scheduler.index() == []
+    assert dense.scheduler.index() == [entry(7)]
+
+
+def test_a_block_whose_worker_died_has_no_entry(dense, client):
+    dense.run(new_request("a", 16, [6], publish=[entry(6)]))
+    dense.worker.close()
+    with Puppet(WorkerRole, client.address, dense.name) as worker:
+        pending = dense.scheduler.submit(
+            Step({"a": 16}, blocks={"a": [[7]]}, publish=[entry(7, 32)])
+        )
+        worker.take()
+    with pytest.raises(EpochEnded):
+        pending.result()
+    assert dense.scheduler.index() == [entry(6)]
+
+
+REWRITES = {
+    "tokens": new_request("b", 1, [7], release=["a"]),
+    "lookahead": new_request("b", 16, [8, 7], lookahead=1),
+    "zero": Step(zero=[7]),
+    "copy": Step(copies=[(3, 7)]),
+    "declared": new_request("b", 1, [8], writes=[7]),
+}
+
+
+@pytest.mark.parametrize("rewrite", REWRITES.values(), ids=REWRITES)
+def test_a_hash_is_dropped_if_a_step_sent_ahead_rewrites_its_block(dense, client, rewrite):
+    with dense.step(new_request("a", 32, [6, 7], publish=[entry(6), entry(7, 32)])):
+        dense.scheduler.submit(rewrite)
+        eventually(lambda: client.get_cache(dense.name).status.queued_steps == 2)
+    assert dense.scheduler.index() == [entry(6)]
+
+
+@pytest.mark.parametrize("rewrite", REWRITES.values(), ids=REWRITES)
+def test_a_write_cancels_every_entry_of_its_block(dense, rewrite):
+    dense.run(new_request("a", 32, [6, 7], publish=[entry(6), entry(7, 24), entry(7, 32)]))
+    dense.run(rewrite)
+    assert dense.scheduler.index() == [entry(6)]
+    dense.run(Step(publish=[entry(7, name=1)]))
+    assert dense.scheduler.index() == [entry(6), entry(7, name=1)]
+
+
+def test_reading_a_block_or_a_refused_write_keeps_its_entry(dense):
+    dense.run(new_request("a", 16, [7], publish=[entry(7)]))
+    dense.run(new_request("b", 1, [7, 8], computed=16, release=["a"], copies=[(7, 9)]))
+    with pytest.raises(ValueError, match="too few blocks"):
+        dense.run(new_request("c", 17, [7], zero=[7]))
+    assert dense.scheduler.index() == [entry(7)]
+
+
+def test_warm_up_keeps_cached_blocks_or_drops_their_entries(dense, client):
+    with dense.step(new_request("a", 32, [1, 2], publish=[entry(1), entry(2, 32)])):
+        dense.worker.kv["attn"][:, 1:3] = 5
+    dense.worker.close()
+    dense.scheduler = client.scheduler(dense.name)
+    dense.worker = client.worker(dense.name)
+
+    dummy = dense.worker.dummy_frame(4, 64, 32)["attn"]
+    assert set(dummy.slot_mapping.tolist()) == {-1}
+    assert not dummy.block_table.any()
+    assert dense.scheduler.index() == [entry(1), entry(2, 32)]
+    dense.run(new_request("warm-up", 16, [1], release=["a"]))
+    assert dense.scheduler.index() == [entry(2, 32)]
+    assert (dense.worker.kv["attn"][:, 2] == 5).all()
+
+
+def test_a_block_has_several_hashes_oldest_first_and_each_once(dense):
+    for entries in ([entry(7, 4), entry(7, 8)], [entry(3)], [entry(7, 4), entry(3)]):
+        dense.run(Step(publish=entries))
+    assert dense.scheduler.index() == [entry(7, 8), entry(7, 4), entry(3)]
+
+
+def test_past_the_cap_a_block_loses_its_oldest_hash(dense):
+    entries = [entry(7, name=name) for name in range(MAX_HASHES_PER_BLOCK + 3)]
+    dense.run(Step(publish=entries))
+    assert dense.scheduler.index() == entries[3:]
+
+
+def test_repeating_hashes_pushes_no_other_one_out(dense):
+    dense.run(Step(publish=[entry(7, 4)]))
+    dense.run(Step(publish=[entry(7, 8), entry(7, 12)] * MAX_HASHES_PER_BLOCK))
+    assert dense.scheduler.index() == [entry(7, 4), entry(7, 8), entry(7, 12)]
+
+
+def test_a_state_is_indexed_only_at_the_tokens_that_it_holds(rig):
+    states = rig(config(recurrent(block_size=4)))
+    states.run(new_request("a", 8, [1, 2], publish=[entry(1, 4), entry(2, 8)]))
+    assert states.scheduler.index() == [entry(2, 8)]
+
+
+def test_dropping_the_index_forgets_pending_entries_too(dense, client):
+    dense.run(new_request("a", 16, [6], publish=[entry(6, 8), entry(6)]))
+    with dense.step(new_request("b", 16, [7], publish=[entry(7)])):
+        queued = dense.scheduler.submit(Step(publish=[entry(8)]))
+        eventually(lambda: client.get_cache(dense.name).status.queued_steps == 2)
+        client.drop_index(dense.name)
+    queued.result(PATIENCE)
+    assert dense.scheduler.index() == []
+    dense.run(Step(publish=[entry(6)]))
+    assert dense.scheduler.index() == [entry(6)]
+
+
+def test_an_engine_with_other_weights_is_refused_and_disturbs_nobody(dense, client):
+    for connect in (client.scheduler, client.worker):
+        with pytest.raises(FailedPrecondition, match="'weights-1', not 'weights-2'"):
+            connect(dense.name, model_fingerprint="weights-2")
+    assert dense.run(new_request("a", 1, [1])).number == 1
+    for connect in (client.scheduler, client.worker):
+        connect(dense.name, model_fingerprint="weights-1").close()
