@@ -78,7 +78,8 @@ def pad(tables: Tables, header: np.record, padded_tokens: int, padded_requests: 
                 break
     if padded_tokens and not padded_requests:
         # A graph of equally long decodes has that many tokens per row; any other may have one.
-        uniform = header.num_tokens == header.num_decodes * header.max_query_len
+        only_decodes = header.num_decodes == header.num_requests
+        uniform = only_decodes and header.num_tokens == header.num_decodes * header.max_query_len
         per_row = header.max_query_len if uniform else 1
         padded_requests = min(-(-padded_tokens // per_row), len(tables.rows))
     header.padded_tokens = max(padded_tokens, header.num_tokens)
