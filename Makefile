@@ -3,14 +3,22 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # This release's generated code loads on protobuf 5.29 and later.
 PROTOC := .venv/protoc
+VLLM := .venv-vllm
 
-.PHONY: demo test lint proto
+.PHONY: demo test test-deploy test-vllm lint proto
 
 demo: $(INSTALLED)
 	$(BIN)/kvkeeper demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2
+
+test-vllm: $(VLLM)/installed
+	. tests/vllm/env.sh && $(VLLM)/bin/pytest -n 2 tests/vllm
+
+# It takes the programs that .ci/run installs.
+test-deploy: $(INSTALLED)
+	PATH="$(CURDIR)/$(BIN):$(CURDIR)/.venv-deploy/bin:$$PATH" pytest -n 2 --dist loadfile tests/deploy
 
 lint: $(INSTALLED) $(PROTOC)
 	$(BIN)/ruff check .
@@ -38,3 +46,7 @@ $(INSTALLED): pyproject.toml
 
 $(PROTOC): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target $@ grpcio-tools==1.71.0
+
+$(VLLM)/installed: pyproject.toml tests/vllm/setup.sh
+	PYTHON=$(PYTHON) tests/vllm/setup.sh $(VLLM)
+	touch $@
