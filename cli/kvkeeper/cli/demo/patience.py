@@ -1,0 +1,33 @@
+"""Outwaits the failures that pass: a server that is not there yet, a peer that has died."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from kvkeeper.v1.errors import Aborted, DeadlineExceeded, NotFound, Unavailable
+
+logger = logging.getLogger(__name__)
+
+_LEAST_SECONDS = 0.1
+"""From one attempt to the next."""
+
+
+def attempts() -> Iterator[contextlib.AbstractContextManager[None]]:
+    """Endless contexts that each swallow such a failure. One that repeats is logged once."""
+    last = ""
+
+    @contextlib.contextmanager
+    def attempt() -> Iterator[None]:
+        nonlocal last
+        began = time.monotonic()
+        try:
+            yield
+        except (Aborted, DeadlineExceeded, NotFound, Unavailable) as error:
+            if str(error) != last:
+                last = str(error)
+                logger.warning("Trying again: %s", last)
+            time.sleep(max(began + _LEAST_SECONDS - time.monotonic(), 0))
+
+    while True:
+        yield attempt()
