@@ -42,8 +42,13 @@ class ServerProcess:
             text=True,
         )
         assert self.process.stdout
-        with self.process.stdout as output:
-            places = dict(re.findall(r'(\w+) on ([^\s,"]+)', output.readline()))
+        try:
+            with self.process.stdout as output:
+                places = dict(re.findall(r'(\w+) on ([^\s,"]+)', output.readline()))
+        except BaseException:  # Such as Ctrl-C. A server that is compiling is slow to stop.
+            self.process.kill()
+            self.close()
+            raise
         if not places:
             self.close()
             raise Unavailable(f"the server stopped with status {self.process.returncode}")
