@@ -1,7 +1,7 @@
 """The frame kernel on the CPU. It reads the host's own tables, which are already up to date."""
 
 from kvkeeper.kernels import rules
-from kvkeeper.kernels.jit import helper, jit
+from kvkeeper.kernels.jit import helper, jit, quotient
 from kvkeeper.kernels.spans import COLUMNS, PAGES, RAMP32, RAMP64, SLOTS, Spans
 from kvkeeper.kernels.tables import Int32s, Int64s, Tables
 
@@ -20,6 +20,10 @@ def _ramp(out: Int32s | Int64s, start: int, step: int) -> None:
 @helper
 def _slots(out: Int64s, row: Int32s, start: int, block_size: int, tables: Tables) -> None:
     world, interleave = tables.cp_world, tables.cp_interleave
+    if len(out) == 1 and world == 1:  # A decode: spare it the loop's divisions.
+        column = quotient(start, block_size)
+        out[0] = slot_of(row[column], start - column * block_size, block_size)
+        return
     done = 0
     while done < len(out):  # The rules give the first slot of each run of neighbours.
         position = start + done

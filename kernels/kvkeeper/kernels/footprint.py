@@ -4,7 +4,7 @@ from kvkeeper.config.limits import MAX_FRAME_BYTES
 from kvkeeper.ipc.frame_layout import SLOTS
 from kvkeeper.kernels.backends import frame_layout, span_capacity
 from kvkeeper.kernels.batch import EMBEDDING_RUN, REQUEST
-from kvkeeper.kernels.check.draft import DRAFT_ROW, PHASES
+from kvkeeper.kernels.check.draft import CLAIM, DRAFT_ROW, PHASES
 from kvkeeper.kernels.moves import MOVE, MOVE_COLUMNS
 from kvkeeper.kernels.spans import SPAN
 from kvkeeper.kernels.tables import BLOCK, CELL, ROW, table_entries
@@ -28,7 +28,7 @@ def bookkeeping_bytes(config: CacheConfig) -> int:
     row = ROW.itemsize + DRAFT_ROW.itemsize + 2 * CELL.itemsize * len(config.groups)
     request = REQUEST.itemsize + CELL.itemsize * len(config.groups)
     batch = config.max_requests * request + config.max_batch_tokens * EMBEDDING_RUN.itemsize
-    block = BLOCK.itemsize + (1 + PHASES * MOVE_COLUMNS) * MOVE.itemsize
+    block = BLOCK.itemsize + CLAIM.itemsize + PHASES * MOVE_COLUMNS * MOVE.itemsize
     return (
         config.max_requests * row
         + (SLOTS + 1) * batch

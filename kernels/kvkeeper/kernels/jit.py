@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,6 +44,12 @@ def helper(function: F) -> F:
 def slicer(function: F) -> F:
     """A `helper` that returns a view of an array, which only inlining can do without counting."""
     return cast(F, numba.njit(inline="always")(function))
+
+
+@helper
+def quotient(value: int, divisor: int) -> int:
+    """`value // divisor` for values of 0 to 2**32, at a third of the cost of a signed division."""
+    return np.int64(np.uint32(value) // np.uint32(divisor))  # type: ignore[return-value]
 
 
 def entry(function: F, *examples: object) -> F:

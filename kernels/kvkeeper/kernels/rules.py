@@ -19,5 +19,5 @@ def slot_of(block: int, local: int, block_size: int) -> int:
 
 
 def page_of(block: int, column: int, split: int) -> int:
-    """The kernel block at a column of a frame's table. `block` is the row's at `column // split`."""
+    """The kernel block at a table's column. `block` is the row's at `column // split`."""
     return block * split + column % split

@@ -53,6 +53,7 @@ CELL = record(  # one group's part of a row
     kept="i4",  # entries that were there before the step; the rest are in its columns...
     fresh="i4",  # ...from this index of the appended blocks
     state_column="i4",  # where the running state is; -1 before there is one
+    state_block="i4",  # the entry there, to spare most steps a look at the row; 0 if not known
     accepted="i4",
 )
 BLOCK = record(

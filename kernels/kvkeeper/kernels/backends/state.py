@@ -64,9 +64,9 @@ def _fill(
         request, cell = batch.requests[i], batch.cells[i, index]
         real = i < count and request.tenant != 0
         running = group.table_start + request.row * group.width + cell.state_column
-        for draft in range(1 + tables.max_drafts):
+        state_indices[i, 0] = running_indices[i] = cell.state_block if real else 0
+        for draft in range(1, 1 + tables.max_drafts):
             state_indices[i, draft] = tables.block_ids[running + draft] if real else 0
-        running_indices[i] = tables.block_ids[running] if real else 0
         num_accepted_tokens[i] = cell.accepted if real else 1
         has_initial_state[i] = real and request.first > 0
 

@@ -5,11 +5,11 @@ from kvkeeper.kernels.check.blocks import check_named_blocks, claim_attention, c
 from kvkeeper.kernels.check.draft import Draft
 from kvkeeper.kernels.check.rows import append_blocks, check_lengths, release_and_admit
 from kvkeeper.kernels.check.schedule import place_embeddings, schedule, shape_batch
-from kvkeeper.kernels.check.states import claim_states, plan_pre_copies
+from kvkeeper.kernels.check.states import check_pre_copies, claim_states
 from kvkeeper.kernels.columns import Columns, Field, column
 from kvkeeper.kernels.jit import helper, jit
 from kvkeeper.kernels.spans import APPEND, Spans, add_lookup
-from kvkeeper.kernels.tables import FOREIGN, UNKNOWN_TOKENS, ZEROS, Kind, Tables
+from kvkeeper.kernels.tables import FOREIGN, UNKNOWN_TOKENS, ZEROS, Tables
 
 
 @jit
@@ -29,7 +29,7 @@ def check(tables: Tables, draft: Draft, step: Columns, batch: Batch) -> bool:
         and check_named_blocks(tables, draft, step)
         and claim_attention(tables, draft, step, batch)
         and claim_states(tables, draft, step, batch)
-        and plan_pre_copies(tables, draft, step, batch)
+        and check_pre_copies(tables, draft)
     )
 
 
@@ -41,19 +41,21 @@ def _commit_rows(tables: Tables, draft: Draft, step: Columns, batch: Batch, span
         tables.rows[row].tenant, tables.rows[row].computed = own.tenant, own.computed
         for index, group in enumerate(tables.groups):
             cell = draft.cells[row, index]
-            count = cell.length - cell.kept
-            end = group.table_start + row * group.width + cell.kept
-            for i in range(count):
-                tables.block_ids[end + i] = appended[cell.fresh + i]
-            add_lookup(spans, APPEND, 0, count, 0, index, row, cell, 0, 0)
+            if cell.length > cell.kept:
+                count = cell.length - cell.kept
+                end = group.table_start + row * group.width + cell.kept
+                for i in range(count):
+                    tables.block_ids[end + i] = appended[cell.fresh + i]
+                add_lookup(spans, APPEND, 0, count, 0, index, row, cell, 0, 0)
+            tables.cells[row, index] = cell
+            tables.cells[row, index].kept = cell.length
             if own.index >= 0:
                 batch.cells[own.index, index] = cell
-                cell.accepted = 1
-            tables.cells[row, index] = cell
+                tables.cells[row, index].accepted = 1
 
 
 @helper
-def _commit_blocks(tables: Tables, draft: Draft, step: Columns, batch: Batch) -> None:
+def _commit_blocks(tables: Tables, draft: Draft, step: Columns) -> None:
     """Records what each written block will hold. That also cancels its index entries."""
     serial, pool = draft.tally[0].serial, tables.pool
     for block in column(step, Field.ZEROED_BLOCKS):
@@ -67,18 +69,10 @@ def _commit_blocks(tables: Tables, draft: Draft, step: Columns, batch: Batch) ->
     for block in column(step, Field.WRITTEN_BLOCKS):
         entry = pool[block]
         entry.written_at, entry.content, entry.state_tokens = serial, FOREIGN, UNKNOWN_TOKENS
-    for block in draft.claims[: draft.tally[0].claims]:
-        entry = pool[block]
-        entry.written_at, entry.state_tokens = serial, 0
-        entry.claimed_by = claimant(draft.tally[0], entry)
-        entry.content = tables.groups[entry.claimed_by % len(tables.groups)].content
-    for index, group in enumerate(tables.groups):
-        if group.kind == Kind.ALIGNED or group.kind == Kind.PER_REQUEST:
-            for i, request in enumerate(batch.requests[: batch.header[0].num_requests]):
-                if request.drafts == 0:
-                    at = request.row * group.width + batch.cells[i, index].state_column
-                    block = tables.block_ids[group.table_start + at]
-                    pool[block].state_tokens = request.first + request.tokens
+    for claim in draft.claims[: draft.tally[0].claims]:
+        entry = pool[claim.block]
+        entry.written_at, entry.content = serial, claim.content
+        entry.claimed_by, entry.state_tokens = claimant(draft.tally[0], entry), claim.state_tokens
 
 
 @jit
@@ -87,4 +81,4 @@ def commit(tables: Tables, draft: Draft, step: Columns, batch: Batch, spans: Spa
     spans.used[0] = 0
     _commit_rows(tables, draft, step, batch, spans)
     if len(tables.groups):
-        _commit_blocks(tables, draft, step, batch)
+        _commit_blocks(tables, draft, step)

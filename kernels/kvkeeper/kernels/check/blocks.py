@@ -17,7 +17,7 @@ from kvkeeper.kernels.check.draft import (
     within,
 )
 from kvkeeper.kernels.columns import Columns, Field, column, size
-from kvkeeper.kernels.jit import helper
+from kvkeeper.kernels.jit import helper, quotient
 from kvkeeper.kernels.tables import ZEROS, Kind, Tables
 
 WHOLE_BLOCK, NO_SOURCE = 0, -1
@@ -74,16 +74,19 @@ def claimant(tally: np.record, entry: np.record) -> int:
 
 
 @helper
-def claim(tables: Tables, draft: Draft, block: int, row: int, group: int) -> bool:
+def claim(
+    tables: Tables, draft: Draft, block: int, row: int, group: int, state_tokens: int
+) -> bool:
     """Makes this row and group the step's only writer of a block."""
-    tally, entry = draft.tally[0], tables.pool[block]
+    tally, entry = draft.tally[0], tables.pool[np.uint32(block)]
     if block == 0:
         return refuse(tally, Fault.NULL_WRITE, Field.APPENDED_BLOCKS, row, 0, 0)
     if claimant(tally, entry) >= 0:
         other = claimant(tally, entry) // len(tables.groups)
         return refuse(tally, Fault.TWO_WRITERS, Field.APPENDED_BLOCKS, row, block, other)
     entry.claim = tally.serial * _CLAIMANTS + row * len(tables.groups) + group
-    draft.claims[tally.claims] = block
+    own = draft.claims[np.uint32(tally.claims)]
+    own.block, own.content, own.state_tokens = block, tables.groups[group].content, state_tokens
     tally.claims += 1
     return True
 
@@ -105,12 +108,12 @@ def claim_attention(tables: Tables, draft: Draft, step: Columns, batch: Batch) -
         for request in batch.requests[: batch.header[0].num_requests]:
             row, cell = request.row, draft.cells[request.row, index]
             end = min(request.first + request.tokens + lookahead, tables.max_model_len)
-            needed = (end - 1) // group.span + 1
+            needed = quotient(end - 1, group.span) + 1
             if not has_blocks(tally, row, cell, needed):
                 return False
-            for at in range(request.first // group.span, needed):
+            for at in range(quotient(request.first, group.span), needed):
                 block = block_at(tables.block_ids, appended, group, row, cell, at)
-                if not claim(tables, draft, block, row, index):
+                if not claim(tables, draft, block, row, index, 0):
                     return False
                 # Another dtype's bytes may read as NaN, which no mask hides.
                 entry = tables.pool[block]

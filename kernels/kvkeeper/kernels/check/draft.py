@@ -51,6 +51,7 @@ DRAFT_ROW = record(
     embedded_to="i4",
     appended="b1",
 )
+CLAIM = record(block="i4", content="i4", state_tokens="i4")  # as in BLOCK, once written
 TALLY = record(
     serial="i8",  # counts checks, refused ones too
     rows="i8",
@@ -68,7 +69,7 @@ class Draft(NamedTuple):
     rows: Records  # [max_requests] DRAFT_ROW
     cells: Records  # [max_requests, groups] CELL
     touched: Int32s  # the rows in use
-    claims: Int32s  # the blocks that requests write
+    claims: Records  # [num_blocks] CLAIM, for the blocks that requests write
     moves: Int32s  # [PHASES, num_blocks, 5]
     num_moves: Int64s  # [PHASES]
 
@@ -80,7 +81,7 @@ def new_draft(tables: Tables) -> Draft:
         rows=np.zeros(num_rows, DRAFT_ROW),
         cells=np.zeros(tables.cells.shape, CELL),
         touched=np.zeros(num_rows, np.int32),
-        claims=np.zeros(num_blocks, np.int32),
+        claims=np.zeros(num_blocks, CLAIM),
         moves=np.zeros((PHASES, num_blocks, 5), np.int32),
         num_moves=np.zeros(PHASES, np.int64),
     )
@@ -114,7 +115,6 @@ def touch(tables: Tables, draft: Draft, row: int, field: Field, must_be_live: bo
         own.tenant, own.computed = tables.rows[row].tenant, tables.rows[row].computed
         for group in range(len(tables.groups)):
             draft.cells[row, group] = tables.cells[row, group]
-            draft.cells[row, group].kept = draft.cells[row, group].length
         draft.touched[tally.rows] = row
         tally.rows += 1
     if must_be_live and own.tenant == 0:
@@ -128,7 +128,7 @@ def block_at(
 ) -> int:
     """A row's entry as the step would leave it."""
     if column < cell.kept:
-        return block_ids[group.table_start + row * group.width + column]  # type: ignore[no-any-return]
+        return block_ids[np.uint64(group.table_start + row * group.width + column)]  # type: ignore[no-any-return]
     return appended[cell.fresh + column - cell.kept]  # type: ignore[no-any-return]
 
 

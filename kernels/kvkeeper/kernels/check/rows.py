@@ -63,7 +63,7 @@ def release_and_admit(tables: Tables, draft: Draft, step: Columns) -> bool:
         own.tenant, own.computed = tally.serial, computed
         for index, group in enumerate(tables.groups):
             cell = draft.cells[row, index]
-            cell.length = cell.kept = 0
+            cell.length = cell.kept = cell.state_block = 0
             cell.accepted = 1
             cell.state_column = (computed - 1) // group.block_size
             if group.kind == Kind.PER_REQUEST:

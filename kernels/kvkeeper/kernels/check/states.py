@@ -5,6 +5,8 @@ that many rows into the conv window there, and that many columns on for the temp
 A move brings it to a column's start. docs/recurrent-state.md has the contract with the kernels.
 """
 
+import numpy as np
+
 from kvkeeper.kernels.batch import Batch
 from kvkeeper.kernels.check.blocks import claim, claimant, has_blocks
 from kvkeeper.kernels.check.draft import (
@@ -17,64 +19,64 @@ from kvkeeper.kernels.check.draft import (
     within,
 )
 from kvkeeper.kernels.columns import Columns, Field, column
-from kvkeeper.kernels.jit import helper, jit
+from kvkeeper.kernels.jit import helper, jit, quotient
+from kvkeeper.kernels.moves import SOURCE, TARGET, TEMPORAL_SOURCE
 from kvkeeper.kernels.tables import Int32s, Kind, Tables
 
 
 @helper
 def claim_states(tables: Tables, draft: Draft, step: Columns, batch: Batch) -> bool:
-    """Claims the blocks that the forward pass writes, and those that the post-copy may."""
-    tally, appended = draft.tally[0], column(step, Field.APPENDED_BLOCKS)
-    for index, group in enumerate(tables.groups):
-        if group.kind != Kind.ALIGNED and group.kind != Kind.PER_REQUEST:
-            continue
-        for request in batch.requests[: batch.header[0].num_requests]:
-            row, cell = request.row, draft.cells[request.row, index]
-            seq_len = request.first + request.tokens
-            running = lowest = 0
-            if group.kind == Kind.ALIGNED:
-                running = (seq_len - 1) // group.block_size
-                lowest = (seq_len - request.drafts - 1) // group.block_size
-            if not has_blocks(tally, row, cell, running + 1 + tables.max_drafts):
-                return False
-            for at in range(lowest, running + request.drafts + 1):
-                block = block_at(tables.block_ids, appended, group, row, cell, at)
-                if not claim(tables, draft, block, row, index):
-                    return False
-    return True
-
-
-@helper
-def plan_pre_copies(tables: Tables, draft: Draft, step: Columns, batch: Batch) -> bool:
-    """Runs after all claims, so that it sees any state that would be read while it is written."""
+    """Claims the blocks that the forward pass writes and those that the post-copy may, and plans
+    the pre-copies.
+    """
     tally, header = draft.tally[0], batch.header[0]
     appended, ids = column(step, Field.APPENDED_BLOCKS), tables.block_ids
     for index, group in enumerate(tables.groups):
         if group.kind != Kind.ALIGNED and group.kind != Kind.PER_REQUEST:
             continue
-        for i, request in enumerate(batch.requests[: header.num_requests]):
-            row, cell = request.row, draft.cells[request.row, index]
-            previous, shift, running = cell.state_column, cell.accepted - 1, 0
-            if group.kind == Kind.ALIGNED:
-                running = (request.first + request.tokens - 1) // group.block_size
-            cell.state_column = running
-            if previous < 0:
-                continue
-            source = block_at(ids, appended, group, row, cell, previous)
-            temporal = block_at(ids, appended, group, row, cell, previous + shift)
-            for block in (source, temporal):
-                if block == 0:
-                    return refuse(tally, Fault.NULL_READ, Field.APPENDED_BLOCKS, row, previous, 0)
-                writer = claimant(tally, tables.pool[block])
-                if writer >= 0 and writer != row * len(tables.groups) + index:
-                    other = writer // len(tables.groups)
-                    fault = Fault.READS_A_WRITE
-                    return refuse(tally, fault, Field.APPENDED_BLOCKS, row, block, other)
-            # Only decode kernels take an accepted count, so a prefill's state is shifted for it.
-            if previous != running or (shift and i >= header.num_decodes):
+        is_aligned, block_size = group.kind == Kind.ALIGNED, group.block_size
+        for i in range(header.num_requests):
+            request = batch.requests[i]
+            row, drafts, seq_len = request.row, request.drafts, request.first + request.tokens
+            cell = draft.cells[np.uint32(row), index]
+            running = quotient(seq_len - 1, block_size) if is_aligned else 0
+            if not has_blocks(tally, row, cell, running + 1 + tables.max_drafts):
+                return False
+            previous, shift, target = cell.state_column, cell.accepted - 1, cell.state_block
+            if previous != running or target == 0:
                 target = block_at(ids, appended, group, row, cell, running)
+            cell.state_column, cell.state_block = running, target
+            if not claim(tables, draft, target, row, index, 0 if drafts else seq_len):
+                return False
+            if drafts:
+                lowest = quotient(seq_len - drafts - 1, block_size) if is_aligned else 0
+                for at in range(lowest, running + drafts + 1):
+                    block = block_at(ids, appended, group, row, cell, at)
+                    if at != running and not claim(tables, draft, block, row, index, 0):
+                        return False
+
+            # Only decode kernels take an accepted count, so a prefill's state is shifted for it.
+            if previous >= 0 and (previous != running or (shift and i >= header.num_decodes)):
+                source = block_at(ids, appended, group, row, cell, previous)
+                temporal = block_at(ids, appended, group, row, cell, previous + shift)
+                if source == 0:
+                    return refuse(tally, Fault.NULL_READ, Field.APPENDED_BLOCKS, row, previous, 0)
                 add_move(draft, PREPARING, 1 + index, source, temporal, target, shift)
                 cell.accepted = 1
+    return True
+
+
+@helper
+def check_pre_copies(tables: Tables, draft: Draft) -> bool:
+    """Runs after all claims: no state may be read from a block that another request writes."""
+    tally, moves = draft.tally[0], draft.moves
+    for i in range(draft.num_moves[PREPARING]):
+        owner = claimant(tally, tables.pool[moves[PREPARING, i, TARGET]])
+        for block in (moves[PREPARING, i, SOURCE], moves[PREPARING, i, TEMPORAL_SOURCE]):
+            writer = claimant(tally, tables.pool[max(block, 0)])  # Zeroing has no source.
+            if writer >= 0 and writer != owner:
+                row, other = owner // len(tables.groups), writer // len(tables.groups)
+                return refuse(tally, Fault.READS_A_WRITE, Field.APPENDED_BLOCKS, row, block, other)
     return True
 
 
