@@ -1,0 +1,1 @@
+"""Measurements. `python -m benchmarks` needs only kvkeeper; `benchmarks.versus` also vLLM."""

@@ -1,0 +1,93 @@
+"""The server's own time for a step, from received bytes to a ready frame, without any socket."""
+
+import itertools
+
+from benchmarks.decoding import cache_config, decode_steps
+from benchmarks.timing import Spread, now, show, verdict
+from kvkeeper.client.encoder import StepEncoder
+from kvkeeper.kernels.footprint import bookkeeping_bytes, overhead_bytes
+from kvkeeper.server.devices import open_device
+from kvkeeper.server.pipeline import Pipeline
+from kvkeeper.server.store import Store
+from kvkeeper.v1.packed import Envelope
+
+
+class _Stopwatch:
+    """A peer that notes when it was last written to."""
+
+    def send(self, message):
+        self.at = now()
+
+
+def step_time(config, steps=1500, with_moves=True):
+    store, encoder = Store(config, open_device("cpu"), use_triton=False), StepEncoder(config, {})
+    pipeline, scheduler = Pipeline(store), _Stopwatch()
+    pipeline.worker = worker = _Stopwatch()
+    seconds = []
+    for number, step in enumerate(itertools.islice(decode_steps(config), steps), 1):
+        request, _ = encoder.encode(step, number, 1)
+        moving, began = pipeline.stats.moves.total_seconds, now()
+        pipeline.submit(Envelope.FromString(request).step, scheduler)
+        if step.tokens:
+            moving = 0 if with_moves else pipeline.stats.moves.total_seconds - moving
+            seconds.append(worker.at - began - moving)
+            pipeline.complete(number, b"", b"")
+    store.close()
+    return Spread.of(seconds)
+
+
+def run(round_trip):
+    dense, floor = step_time(cache_config(256, 2048)), round_trip.median
+    hybrid = step_time(cache_config(256, 2048, 48, state_groups=3), with_moves=False)
+    deciding = hybrid.median - dense.median
+    show(
+        "The server's step, 256 decodes",
+        ("", "Time", "Of gRPC's round trip", "Target", ""),
+        [
+            ("gRPC's bare stream round trip", round_trip),
+            (
+                "Dense",
+                dense,
+                f"{dense.median / floor:.0%}",
+                "25%",
+                verdict(dense.median <= floor / 4),
+            ),
+            ("Hybrid, without its copies", hybrid, f"{hybrid.median / floor:.0%}"),
+            (
+                "Added by 36 recurrent layers",
+                f"{deciding:.0f} µs",
+                f"{deciding / floor:.0%}",
+                "10%",
+                verdict(deciding <= floor / 10),
+            ),
+        ],
+    )
+
+    rows = []
+    for name, small, large, most in (
+        ("4 to 128 layers", cache_config(256, 2048, 4), cache_config(256, 2048, 128), 1.5),
+        ("2k to 128k context", cache_config(256, 2048), cache_config(256, 131072), 1.5),
+        ("256 to 2,560 requests", cache_config(256, 2048), cache_config(2560, 2048), 10),
+    ):
+        before, after = step_time(small), step_time(large)
+        growth = after.median / before.median
+        rows.append((name, before, after, f"{growth:.2f}x", f"{most}x", verdict(growth <= most)))
+    before, after = (overhead_bytes(c) + bookkeeping_bytes(c) for c in (small, large))
+    sizes = f"{before / 2**20:.1f} MiB", f"{after / 2**20:.1f} MiB", f"{after / before:.2f}x"
+    rows.append(("The same, memory", *sizes, "10x", verdict(after <= 10 * before)))
+    show("How it grows", ("", "From", "To", "Growth", "Target", ""), rows)
+
+    variants = {
+        **{name: {"backends": (name, "")} for name in ("flash_attn", "flashinfer", "flex")},
+        **{name: {"backends": ("", name), "state_groups": 3} for name in ("mamba2", "gdn")},
+        "2 micro-batches": {"micro_batching": {"parts": 2}},
+    }
+    sizes = (8, 2048), (256, 2048), (64, 131072)
+    show(
+        "By back end",
+        ("", *(f"{requests} requests of {context >> 10}k" for requests, context in sizes)),
+        [
+            (name, *(step_time(cache_config(*size, **options), 300) for size in sizes))
+            for name, options in variants.items()
+        ],
+    )

@@ -1,0 +1,1 @@
+"""kvkeeper beside vLLM's own code. docs/performance.md has the method."""
