@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+from kvkeeper.cli.server_process import ServerProcess
+
+if os.environ.get("VLLM_NO_USAGE_STATS") != "1":
+    pytest.exit("source tests/vllm/env.sh first, or run make test-vllm")
+
+from tests.vllm import models
+
+
+@pytest.fixture(scope="session")
+def dense(tmp_path_factory):
+    return models.write_dense(tmp_path_factory.mktemp("dense"))
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    return models.write_hybrid(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(scope="session")
+def keeper():
+    with ServerProcess("--device", "cpu") as process:
+        yield process
