@@ -1,0 +1,107 @@
+"""One rank's tie to its cache, as its scheduler and its worker at once."""
+
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from typing import Any
+
+import torch
+
+from kvkeeper.client import Client, Pending, Step
+from kvkeeper.client.frame import Frame
+from kvkeeper.config.geometry import is_attention
+from kvkeeper.integrations.vllm.steps import step_from
+from kvkeeper.v1.errors import DeadlineExceeded
+
+_REFUSAL_CHECK_SECONDS = 0.1
+
+
+class Link:
+    """For each output: `submit`, then, if it has tokens, `frame` and `finish`."""
+
+    def __init__(self, client: Client, cache: str, fingerprint: str) -> None:
+        self._client, self._cache = client, cache
+        self._scheduler = client.scheduler(cache, model_fingerprint=fingerprint)
+        self._worker = client.worker(cache, model_fingerprint=fingerprint)
+        self._scheduler.run(Step(release=list(self._scheduler.live)))  # The last engine's.
+        self.arena = self._worker.arena
+        self.is_publishing = True
+        groups = self._worker.config.groups
+        self._state_groups = [i for i, group in enumerate(groups) if not is_attention(group)]
+        self._states: dict[str, list[int]] = {}
+        self._pending: deque[Pending] = deque()
+        self._frame: Frame | None = None
+        self._reporter = ThreadPoolExecutor(1, "kvkeeper-done")
+        if self.arena.is_cuda:
+            self._idle_stream = torch.cuda.Stream(self.arena.device)  # type: ignore[no-untyped-call]
+
+    def submit(self, output: Any, tokens: Mapping[str, int]) -> None:
+        """`tokens` is in batch order. Nothing may write to the arena until `frame` has returned."""
+        step = step_from(output)
+        if self._state_groups:
+            self._follow_states(step)
+        if tokens:
+            # vLLM zeroes and copies in its own stream, which spares the GPU a pause between steps.
+            writes = [*step.writes, *step.zero, *(target for _, target in step.copies)]
+            if self._state_groups:
+                writes += chain.from_iterable(map(self._states.__getitem__, tokens))
+            step = step._replace(tokens=tokens, keep_order=True, writes=writes, zero=(), copies=())
+        else:  # No frame would say when vLLM's moves are done.
+            output.new_block_ids_to_zero = output.kv_cache_block_copies = None
+        if self.is_publishing and output.kvkeeper.publish:
+            step = step._replace(publish=output.kvkeeper.publish)
+        self._pending.append(self._scheduler.submit(step))
+        self._raise_failures()
+
+    def _follow_states(self, step: Step) -> None:
+        """Without drafts, a request runs in the last block of each recurrent row."""
+        states = self._states
+        for id_ in step.release:
+            states.pop(id_, None)
+        for id_, blocks in step.blocks.items():
+            running = states.setdefault(id_, [0] * len(self._state_groups))
+            for index, group in enumerate(self._state_groups):
+                if blocks[group]:
+                    running[index] = blocks[group][-1]
+
+    def _raise_failures(self) -> None:
+        pending = self._pending
+        while pending and pending[0].done():
+            pending.popleft().result()
+
+    def frame(self) -> Frame:
+        """Once it is here, the index no longer offers any block that the step writes."""
+        while self._frame is None:
+            try:
+                self._frame = self._worker.next_frame(_REFUSAL_CHECK_SECONDS)
+            except DeadlineExceeded:
+                self._raise_failures()
+        return self._frame
+
+    def finish(self) -> None:
+        """Call it when the step's last kernel is launched. Another thread waits for that kernel."""
+        frame, self._frame = self._frame, None
+        assert frame is not None
+        if self.arena.is_cuda:
+            launched = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            launched.record()
+            self._reporter.submit(self._report_after, launched, frame)
+        else:
+            self._reporter.submit(frame.done)
+
+    def _report_after(self, launched: torch.cuda.Event, frame: Frame) -> None:
+        launched.synchronize()
+        # `done` waits for the current stream, and vLLM's has the next step in it by now.
+        with torch.cuda.stream(self._idle_stream):
+            frame.done()
+
+    def drop_index(self) -> None:
+        while self._pending:
+            self._pending.popleft().result()
+        self._client.drop_index(self._cache)
+
+    def close(self) -> None:
+        self._reporter.shutdown()
+        self._scheduler.close()
+        self._worker.close()

@@ -1,0 +1,79 @@
+"""How a rank's cache fits into vLLM's memory budget."""
+
+import time
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
+
+from kvkeeper.client import Attention, CacheConfig, Client, Group
+from kvkeeper.config.resolve import resolve
+from kvkeeper.kernels.footprint import overhead_bytes
+from kvkeeper.v1.cache_pb2 import Cache
+from kvkeeper.v1.errors import FailedPrecondition, NotFound
+
+logger = init_logger("vllm.kvkeeper")
+
+HANDOVER_SECONDS = 30.0
+"""How long the last engine's worker may take to go: it outlives a killed API server a little."""
+
+
+def abandoned_cache(client: Client, name: str) -> Cache | None:
+    """The cache that an earlier engine has left, if there is one."""
+    deadline = time.monotonic() + HANDOVER_SECONDS
+    try:
+        while (cache := client.get_cache(name)).status.workers:
+            if time.monotonic() > deadline:
+                raise FailedPrecondition(
+                    f"another engine is using cache {name!r} at {client.address}: "
+                    "stop it, or choose another cache"
+                )
+            time.sleep(0.1)
+    except NotFound:
+        return None
+    return cache
+
+
+def check_device(client: Client, device: torch.device) -> None:
+    ours = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
+    theirs = client.list_caches().device
+    if not theirs.endswith(ours):
+        raise FailedPrecondition(
+            f"this rank runs on {ours}, but its server at {client.address} is on {theirs}"
+        )
+
+
+def arena_budget(worker: Any, available: int, existing: Cache | None) -> int:
+    """The bytes that vLLM shall plan its blocks in, given those that it has found for them."""
+    if existing:
+        if existing.config.arena_bytes > available:
+            logger.warning(
+                "kvkeeper's cache %r has %d bytes, but vLLM's budget now leaves only %d. "
+                "If memory runs out, delete the cache and start again.",
+                existing.name,
+                existing.config.arena_bytes,
+                available,
+            )
+        return existing.config.arena_bytes
+    if worker.cache_config.kv_cache_memory_bytes:
+        return available
+    return available - _overhead(worker)
+
+
+def _overhead(worker: Any) -> int:
+    """At least the server's frames and tables. Of the groups, only their block sizes matter."""
+    config, scheduler = worker.vllm_config, worker.vllm_config.scheduler_config
+    groups = get_global_kv_cache_groups(config, [worker.get_kv_cache_layer_configs()])
+    attention = Attention(num_kv_heads=1, head_size=1, dtype="int8")
+    sketch = CacheConfig(
+        num_blocks=2,
+        max_requests=scheduler.max_num_seqs,
+        max_batch_tokens=scheduler.max_num_batched_tokens,
+        max_model_len=config.model_config.max_model_len,
+        groups=[
+            Group(layers=group.layer_names[:1], block_size=group.block_size, attention=attention)
+            for group in groups
+        ],
+    )
+    return overhead_bytes(resolve(sketch))
