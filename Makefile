@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PROTOC := .venv/protoc
 VLLM := .venv-vllm
 
-.PHONY: demo test test-deploy test-vllm lint proto
+.PHONY: demo test test-deploy test-vllm soak lint proto
 
 demo: $(INSTALLED)
 	$(BIN)/kvkeeper demo
@@ -19,6 +19,9 @@ test-vllm: $(VLLM)/installed
 # It takes the programs that .ci/run installs.
 test-deploy: $(INSTALLED)
 	PATH="$(CURDIR)/$(BIN):$(CURDIR)/.venv-deploy/bin:$$PATH" pytest -n 2 --dist loadfile tests/deploy
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak
 
 lint: $(INSTALLED) $(PROTOC)
 	$(BIN)/ruff check .

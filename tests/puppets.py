@@ -4,8 +4,10 @@ They are forked from a process that has imported torch, and has never used gRPC.
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
+import pkgutil
 import signal
 import threading
 import time
@@ -13,12 +15,22 @@ import time
 import numpy as np
 
 from kvkeeper.client import Client, KvkeeperError, Step
+from kvkeeper.kernels import backends
 from kvkeeper.v1.errors import Aborted, NotFound, ResourceExhausted, Unavailable
 from tests import toy_engine
 from tests.wire import PATIENCE
 
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(["kvkeeper.client.worker", "pytest", __name__])
+forks.set_forkserver_preload(
+    [
+        *("grpc._channel", "kvkeeper.client.worker", "pytest", __name__),
+        *(
+            module.name
+            for module in pkgutil.iter_modules(backends.__path__, f"{backends.__name__}.")
+        ),
+    ]
+)
+os.register_at_fork(after_in_child=gc.freeze)  # A collection would copy all of torch's objects.
 
 
 def start(function, *arguments):

@@ -6,7 +6,7 @@ import random
 import signal
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
@@ -367,6 +367,22 @@ def test_after_a_cut_every_step_applies_once(proxied, lost, run_before):
     assert proxied.client.requests(proxied.name) == [LiveRequest("a", 7, [[1]])]
 
 
+@pytest.mark.parametrize("local", [True])
+def test_a_cut_does_not_fail_the_calls_that_recovery_makes(proxied):
+    scheduler = proxied.scheduler
+    with ThreadPoolExecutor() as threads:
+        for call, expected in (
+            (scheduler.index, []),
+            (scheduler.requests, [LiveRequest("a", 3, [[1]])]),
+            (lambda: scheduler.end_epoch("a new plan").safe_tokens, {"a": 3}),
+        ):
+            proxied.proxy.loses = "answers"
+            answer = threads.submit(call)
+            assert not wait([answer], 0.05).done
+            proxied.proxy.cut()
+            assert answer.result() == expected
+
+
 @both_ways
 def test_a_refusal_that_a_cut_has_lost_is_heard_again(proxied):
     proxied.proxy.loses = "answers"
@@ -448,8 +464,8 @@ def test_a_dead_server_is_reported_to_all_and_its_successor_is_a_new_incarnation
 
             server.process.send_signal(how)
             server.process.wait()
-            for wait in waits:
-                assert isinstance(wait.exception(), Unavailable)
+            for each in waits:
+                assert isinstance(each.exception(), Unavailable)
             assert message in str(waits[0].exception())
             for worker, frame in workers:
                 assert frame.positions.tolist() == [0, 1, 2]

@@ -44,7 +44,7 @@ class Wire:
     def join(self):
         """Starts another stream, and leaves the old one unread."""
         if self._local:
-            channel = self.endpoint.connect_local(self._opened.socket)
+            channel = self.channel = self.endpoint.connect_local(self._opened.socket)
             channel.socket.settimeout(PATIENCE)
             self._streams.callback(channel.close)
             self.write, self._read = channel.send, channel.receive

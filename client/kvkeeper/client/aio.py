@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Collection
 from typing import NoReturn, Self
 
-from kvkeeper.client import readback
 from kvkeeper.client.scheduler import TIMEOUT_SECONDS
 from kvkeeper.client.session import Sent, Session
 from kvkeeper.client.step import EpochEnded, IndexEntry, LiveRequest, Step, StepResult
@@ -65,12 +64,10 @@ class AsyncScheduler:
         raise self._session.take_ending(watcher)
 
     async def requests(self) -> list[LiveRequest]:
-        session = self._session
-        return await asyncio.to_thread(readback.requests, session.endpoint, session.join.cache)
+        return await asyncio.to_thread(self._session.requests)
 
     async def index(self) -> list[IndexEntry]:
-        session = self._session
-        return await asyncio.to_thread(readback.index, session.endpoint, session.join.cache)
+        return await asyncio.to_thread(self._session.index)
 
     def _receive(self, loop: asyncio.AbstractEventLoop) -> None:
         """On its own thread, since reconnecting blocks. Only the loop touches the session."""

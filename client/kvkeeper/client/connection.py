@@ -3,8 +3,9 @@
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
@@ -21,6 +22,37 @@ _DEAD_SERVER_SECONDS = 0.5
 _NOTHING_LISTENS = ("Connection refused", "No such file")
 _BREAKS = grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN
 """Besides UNAVAILABLE, how gRPC reports a stream that a proxy has reset."""
+
+
+_Result = TypeVar("_Result")
+
+
+class _Outage:
+    """Paces the attempts to reach a server, and gives up when it is dead."""
+
+    def __init__(self) -> None:
+        self._began: float | None = None
+
+    def endure(self, error: Unavailable) -> None:
+        if self._began is None:
+            self._began = time.monotonic()
+            return
+        is_dead = any(sign in str(error) for sign in _NOTHING_LISTENS)
+        if time.monotonic() - self._began > (
+            _DEAD_SERVER_SECONDS if is_dead else RECONNECT_SECONDS
+        ):
+            raise Unavailable(f"the server is gone: {error}") from None
+        time.sleep(0.05)
+
+
+def persist(call: Callable[..., _Result], *arguments: object) -> _Result:
+    """Repeats a call that is safe to repeat, for as long as a stream would try to reconnect."""
+    outage = _Outage()
+    while True:
+        try:
+            return call(*arguments)
+        except Unavailable as error:
+            outage.endure(error)
 
 
 class _Link(Protocol):
@@ -102,7 +134,7 @@ class Connection:
         """`join` is sent again after each break, so keep its header current."""
         self._endpoint, self._join, self._socket = endpoint, join, socket
         self._is_closed = False
-        self._broken_at: float | None = None
+        self._outage: _Outage | None = None
         self._link = self._sending = self._connect()
 
     @property
@@ -131,19 +163,15 @@ class Connection:
             self._reconnect(error)
             return None
         if message is not None:
-            self._broken_at = None
+            self._outage = None
         return message
 
     def _reconnect(self, error: Unavailable) -> None:
         self._link.close()
-        if self._broken_at is None:
-            self._broken_at = time.monotonic()
-        else:
-            time.sleep(0.05)
-        is_dead = any(sign in str(error) for sign in _NOTHING_LISTENS)
-        patience = _DEAD_SERVER_SECONDS if is_dead else RECONNECT_SECONDS
-        if self._is_closed or time.monotonic() - self._broken_at > patience:
-            raise Unavailable(f"the server is gone: {error}") from None
+        if self._is_closed:
+            raise error
+        self._outage = self._outage or _Outage()
+        self._outage.endure(error)
         self._link = self._connect()
         if self._is_closed:  # By another thread, meanwhile.
             self._link.close()

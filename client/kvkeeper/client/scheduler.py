@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Collection
 from typing import Self
 
-from kvkeeper.client import readback
 from kvkeeper.client.session import Sent, Session
 from kvkeeper.client.step import EpochEnded, IndexEntry, LiveRequest, Step, StepResult
 from kvkeeper.v1.errors import Aborted, KvkeeperError
@@ -76,11 +75,11 @@ class Scheduler:
         return session.take_ending(watcher)
 
     def requests(self) -> list[LiveRequest]:
-        return readback.requests(self._session.endpoint, self._session.join.cache)
+        return self._session.requests()
 
     def index(self) -> list[IndexEntry]:
         """The prefix index, oldest entries first."""
-        return readback.index(self._session.endpoint, self._session.join.cache)
+        return self._session.index()
 
     def _wait(self, condition: Callable[[], bool], timeout: float | None) -> bool:
         session, left = self._session, timeout

@@ -2,10 +2,11 @@
 
 import logging
 
-from kvkeeper.client.connection import Connection
+from kvkeeper.client import readback
+from kvkeeper.client.connection import Connection, persist
 from kvkeeper.client.encoder import StepEncoder, Undo
 from kvkeeper.client.endpoint import Endpoint
-from kvkeeper.client.step import EpochEnded, Step, StepResult
+from kvkeeper.client.step import EpochEnded, IndexEntry, LiveRequest, Step, StepResult
 from kvkeeper.v1 import step_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import Aborted, DeadlineExceeded, KvkeeperError, error_for
@@ -149,8 +150,18 @@ class Session:
         request = step_pb2.EndEpochRequest(
             cache=join.cache, session=join.session, epoch=join.header.epoch, reason=reason
         )
-        with self.endpoint.errors():
-            self.endpoint.steps.EndEpoch(request)
+
+        def ask() -> None:
+            with self.endpoint.errors():
+                self.endpoint.steps.EndEpoch(request)
+
+        persist(ask)
+
+    def requests(self) -> list[LiveRequest]:
+        return persist(readback.requests, self.endpoint, self.join.cache)
+
+    def index(self) -> list[IndexEntry]:
+        return persist(readback.index, self.endpoint, self.join.cache)
 
     def _end_epoch(self, new_epoch: int, ended: step_pb2.EpochEnded) -> None:
         if new_epoch <= self._epoch:

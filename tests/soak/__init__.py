@@ -1,0 +1,1 @@
+"""Runs the toy model through seeded kills, stops and cuts: `python -m tests.soak`."""
