@@ -9,3 +9,6 @@ export VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 VLLM_CPU_
 
 # For --worker-cls tests.vllm.on_cpu.Worker.
 export PYTHONPATH="$PWD"
+
+# The venv is installed without bytecode, so Python must keep what it compiles.
+unset PYTHONDONTWRITEBYTECODE
