@@ -72,7 +72,7 @@ def _mix(inputs: Tensor, window: Tensor, state: Tensor) -> tuple[Tensor, Tensor,
     taps = torch.arange(1, CONV_WIDTH + 1).to(inputs) / CONV_WIDTH**2
     decays = _DECAY ** torch.arange(1, len(inputs) + 1).to(inputs)[:, None]
     convolved = torch.tanh(recent.unfold(0, CONV_WIDTH, 1) @ taps)
-    states: Tensor = decays * (state + torch.cumsum(convolved / decays, 0))
+    states = decays * (state + torch.cumsum(convolved / decays, 0))
     return torch.tanh(states), recent[len(inputs) :], states[-1]
 
 
@@ -85,7 +85,7 @@ class Tiny:
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, dtype=torch.float64) / WIDTH**0.5
+            return torch.randn(shape, generator=generator, dtype=torch.float64).div(WIDTH**0.5)
 
         kinds = ("attention", "mixer") if hybrid else ("attention",)
         self._layers = [f"{kind}.{index}" for index in range(2) for kind in kinds]
