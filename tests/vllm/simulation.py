@@ -97,7 +97,7 @@ class Simulation:
         scheduler, rng = self.scheduler, self.random
         if len(scheduler.waiting) < 2 and rng.random() < 0.3:
             self.seen["requests"] += 1
-            prompt = rng.choice(self._prompts)[: rng.randrange(1, 120)]
+            prompt = rng.choice(self._prompts)[: 1 if rng.random() < 0.1 else rng.randrange(120) + 1]
             prompt += [self._token() for _ in range(rng.choice((0, 3, 40)))]
             params = SamplingParams(max_tokens=rng.randrange(1, 90), stop_token_ids=[END])
             id_ = f"request {self.seen['requests']}"
@@ -125,9 +125,11 @@ class Simulation:
     def sample(self, output):
         """Makes up the output's result. Returns 1 + the drafts accepted, for each request."""
         accepted, samples = {}, []
+        admitted = {new.req_id for new in output.scheduled_new_reqs}
         for id_, count in output.num_scheduled_tokens.items():
             drafts = len(output.scheduled_spec_decode_tokens.get(id_, ()))
-            accepted[id_] = self.random.randint(1, 1 + drafts)
+            is_padded = id_ in admitted  # Its drafts are placeholders.
+            accepted[id_] = 1 if is_padded else self.random.randint(1, 1 + drafts)
             self.computed[id_] += count - drafts + accepted[id_] - 1
             new = [
                 END if self.random.random() < 0.01 else self._token()

@@ -22,23 +22,29 @@ def step_from(output: SchedulerOutput, lookahead: int = 0) -> Step:
     grown = running.new_block_ids  # None for a request without new blocks.
     blocks = dict(zip(compress(running.req_ids, grown), filter(None, grown), strict=True))
 
+    tokens, drafts = output.num_scheduled_tokens, output.scheduled_spec_decode_tokens
+    if drafts:
+        drafts = dict(zip(drafts, map(len, drafts.values()), strict=True))
+
     admit = {}
     for request in output.scheduled_new_reqs:  # Resumed requests are among them.
-        admit[request.req_id] = request.num_computed_tokens
-        blocks[request.req_id] = request.block_ids
+        id_ = request.req_id
+        admit[id_], blocks[id_] = request.num_computed_tokens, request.block_ids
+        if id_ in drafts and not request.num_computed_tokens:
+            # A one-token prompt, padded with placeholders that a prefill could not take back.
+            tokens = tokens | {id_: tokens[id_] - drafts.pop(id_)}
 
     release = output.finished_req_ids
     if output.preempted_req_ids:
         release = release | output.preempted_req_ids
 
-    drafts = output.scheduled_spec_decode_tokens
     checkpoints = output.mamba_prefill_checkpoints
     return Step(
-        output.num_scheduled_tokens,
+        tokens,
         admit,
         blocks,
         release,
-        dict(zip(drafts, map(len, drafts.values()), strict=True)) if drafts else drafts,
+        drafts,
         lookahead=lookahead,
         writes=[block for group in checkpoints.values() for _, block in group.values()]
         if checkpoints
