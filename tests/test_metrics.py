@@ -1,6 +1,8 @@
 """What a scrape says."""
 
+import re
 import urllib.request
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -96,3 +98,11 @@ def test_a_scrape_does_not_wait_for_a_step_or_a_new_cache(tmp_path_factory):
         with cache._lock, server.registry._changing:
             metrics = metrics_of(server.registry, {})
             assert metrics.get_sample_value("kvkeeper_blocks", {"cache": "c"}) == 63
+
+
+def test_the_manual_lists_every_metric(server, rig):
+    rig(config(attention()))
+    manual = (Path(__file__).parents[1] / "docs/operations.md").read_text()
+    names = {re.sub("_(bucket|count|sum)$", "", sample.name) for sample in scrape(server)}
+    ours = {name.removeprefix("kvkeeper_") for name in names if name.startswith("kvkeeper_")}
+    assert not ours - set(re.findall(r"`(\w+)`", manual))
