@@ -82,7 +82,8 @@ class LiveRequest:
 class EpochEnded(Aborted):
     """A failure has cleared all rows and failed every unanswered step. Memory and index stay.
 
-    Admit each request again, at no more than its safe token count. One that is not listed has none.
+    Admit each request again: with its own blocks, at no more than its safe token count (0 if it is
+    not listed), or at any prefix hit that the index has.
     """
 
     def __init__(self, reason: str, safe_tokens: Mapping[str, int]) -> None:
