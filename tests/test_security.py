@@ -16,6 +16,7 @@ import pytest
 import trustme
 
 from kvkeeper.client import Client
+from kvkeeper.server import access
 from kvkeeper.server.server import Server
 from kvkeeper.server.settings import Settings
 from kvkeeper.server.users import kernel_names_tcp_owners, tcp_owner
@@ -347,3 +348,11 @@ def test_a_scheduler_on_another_host_works_over_tls_and_rides_out_a_cut_link(tmp
     with TwoHosts() as hosts:
         hosts.start(tmp_path)
         assert [hosts.step(), hosts.step(cut_seconds=0.5), hosts.step()] == [0, 1, 2]
+
+
+def test_the_default_port_stays_closed_where_the_kernel_cannot_name_callers(monkeypatch):
+    assert access.Access(Settings()).opens_port == access.kernel_names_tcp_owners()
+    monkeypatch.setattr(access, "kernel_names_tcp_owners", lambda: False)
+    assert not access.Access(Settings()).opens_port
+    monkeypatch.setenv("KVKEEPER_TOKEN", secrets.token_hex())
+    assert access.Access(Settings()).opens_port

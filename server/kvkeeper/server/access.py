@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 import grpc
 
+from kvkeeper.ipc.addresses import DEFAULT_ADDRESS
 from kvkeeper.ipc.credentials import TOKEN_HEADER, bearer, find_token, read_file
 from kvkeeper.ipc.hosts import is_loopback, split_address
 from kvkeeper.server.settings import Settings
@@ -39,6 +40,7 @@ class Access(grpc.ServerInterceptor):
         self._header = bearer(token).encode() if token else None
         is_authenticated = bool(token or settings.tls_client_ca)
         self._checks_users = False
+        self.opens_port = bool(settings.listen)
         if not settings.listen:
             return
         if not is_loopback(split_address(settings.listen)[0]):
@@ -50,10 +52,12 @@ class Access(grpc.ServerInterceptor):
         elif not is_authenticated:
             self._checks_users = kernel_names_tcp_owners()
             if not self._checks_users:
+                self.opens_port = settings.listen != DEFAULT_ADDRESS
                 logger.warning(
-                    "this kernel does not say who connects over loopback, so every local user can "
-                    "use %s: set --token-file or --listen none",
+                    "this kernel does not say who connects over loopback, so %s %s: "
+                    "set --token-file, or use the socket folder",
                     settings.listen,
+                    "is open to every local user" if self.opens_port else "stays closed",
                 )
 
     def allows(self, connection: socket.socket) -> bool:

@@ -74,7 +74,7 @@ class Server:
         servers = [grpc_server()]
         servers[0].add_insecure_port(self._folder.grpc_address)
         self._folder.publish()
-        if "listen" in ports:
+        if access.opens_port:
             servers.append(grpc_server([access]))
             access.address = bind(servers[1], ports["listen"], access.tls)
             self.address = join_address(*access.address)
