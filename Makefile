@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PROTOC := .venv/protoc
 VLLM := .venv-vllm
 
-.PHONY: demo test test-deploy test-vllm soak lint proto
+.PHONY: gpu-check gpu-peers demo test test-deploy test-vllm soak lint proto
 
 demo: $(INSTALLED)
 	$(BIN)/kvkeeper demo
@@ -22,6 +22,13 @@ test-deploy: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak
+
+# It installs nothing, and takes the Python that it finds. See docs/gpu.md.
+gpu-check:
+	PYTHONPATH=$(subst $() ,:,$(abspath proto kernels server client cli)) $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-peers:
+	$(PYTHON) -m benchmarks.gpu.vllm_source
 
 lint: $(INSTALLED) $(PROTOC)
 	$(BIN)/ruff check .
