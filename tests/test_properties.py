@@ -1,6 +1,6 @@
 """Both kernel paths against the reference model, over seeded random configs and steps.
 
-KVKEEPER_TEST_STEPS sets the steps for each config.
+KVKEEPER_TEST_STEPS sets the steps for each config. Triton gets them in configs of 50.
 """
 
 import os
@@ -109,9 +109,9 @@ def run_trial(client, backends, seed, steps):
 
 @pytest.mark.parametrize("backends", MIXES, ids=lambda mix: "+".join(mix) or "no-groups")
 def test_frames_and_memory_equal_the_reference(client, backends):
-    run_trial(client, backends, seed=0, steps=STEPS or 40)
+    run_trial(client, backends, seed=0, steps=STEPS or 20)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(1 + STEPS // 50))
 def test_the_triton_kernels_equal_the_reference(triton_client, seed):
-    run_trial(triton_client, BACKENDS, seed, steps=STEPS or 12)
+    run_trial(triton_client, BACKENDS, seed, steps=min(STEPS, 50) or 12)

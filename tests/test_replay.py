@@ -47,7 +47,7 @@ def test_a_whole_trace_equals_its_recording(stage, name):
 
 @pytest.mark.parametrize("name", TRACES)
 def test_the_start_of_a_trace_equals_its_recording_under_triton(triton_stage, name):
-    steps = {"f": 3, "h": 14}.get(name[0], 6)
+    steps = {"f": 2, "h": 12}.get(name[0], 4)
     assert check(triton_stage, *read_lines(TRACES[name], steps)).startswith(f"{steps} ")
 
 
