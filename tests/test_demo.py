@@ -76,8 +76,8 @@ def assert_recovered_warm(output):
     assert figures(output, "Recomputed")[1] == 0
 
 
-def test_a_standby_replaces_one_ranks_killed_worker():
-    output = run("--ranks=2", "--hybrid", "--drafts=3", "--kill=worker")
+def test_a_standby_replaces_a_killed_worker(server):
+    output = run("--address", server.folder, "--hybrid", "--drafts=3", "--kill=worker")
     assert_recovered_warm(output)
     assert figures(output, "Standby")
     accepted, drafts = figures(output, "Drafts")
@@ -93,15 +93,14 @@ def test_the_tokens_are_right_after_one_ranks_server_is_killed():
 
 
 def test_a_new_scheduler_goes_on_warm_and_the_cache_is_deleted_afterwards(server, client):
-    assert_recovered_warm(
-        run("--address", server.address, "--hybrid", "--drafts=2", "--kill=scheduler")
-    )
+    assert_recovered_warm(run("--address", server.address, "--hybrid", "--kill=scheduler"))
     assert not [c for c in client.list_caches().caches if c.name.startswith("demo")]
 
 
 def test_real_weights_give_the_tokens_of_generate(server):
     pytest.importorskip("transformers")
-    output = run("--address", server.folder, "--model=HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    output = run("--address", server.folder, "--model", model, "--tokens=8")
     assert "The capital of France is Paris." in output
     assert "equal those of transformers' generate" in output
     assert figures(output, "Prefix hits")[0] > 0

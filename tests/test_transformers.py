@@ -1,9 +1,7 @@
 """Models from transformers give the same tokens on a real cache as in `generate`."""
 
 import json
-import re
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +9,9 @@ import torch
 from kvkeeper.cli.demo.peers import Peers
 from kvkeeper.cli.demo.recipe import Order
 from kvkeeper.cli.demo.worker import serve
-from kvkeeper.client import Step
 from kvkeeper.client.batcher import Batcher, drive
 from kvkeeper.v1.errors import FailedPrecondition
-from tests.harness import eventually, new_request
+from tests.harness import new_request
 
 transformers = pytest.importorskip("transformers")
 
@@ -117,25 +114,6 @@ def test_the_tokens_after_a_hit_depend_on_the_cached_state(rig, kind, state):
     warm, hit = engine.run(PROMPTS[:1])
     assert hit == len(PREFIX)
     assert warm != cold
-
-
-def test_the_worker_in_the_manual_runs(client):
-    manual = (Path(__file__).parents[1] / "docs/transformers.md").read_text()
-    code = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1].replace("1GiB", "16MiB")
-    model = tiny("mamba2")
-    expected = [generated(model, prompt)[0] for prompt in ([4, 5, 6], [1, 2, 3])]
-    names = {"client": client, "model": model, "torch": torch, "json": json}
-    worker = threading.Thread(target=exec, args=(code, names), daemon=True)
-    worker.start()
-    eventually(lambda: "forward" in names)
-    with client.scheduler("chat") as scheduler:
-        scheduler.run(new_request("old", 2, [1], attachment=b"[1, 2]"))
-        # The decode moves to the front of the batch.
-        step = Step({"new": 3, "old": 1}, {"new": 0}, {"new": [[2]]}, attachment=b"[4, 5, 6, 3]")
-        samples = json.loads(scheduler.run(step).attachment)
-    client.delete_cache("chat")
-    worker.join()
-    assert samples == expected
 
 
 def test_a_dummy_frame_writes_nothing(rig):

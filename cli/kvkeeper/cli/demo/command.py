@@ -26,6 +26,9 @@ import click
 )
 @click.option("--model", default="", metavar="NAME", help="A Hugging Face model, or its folder.")
 @click.option(
+    "--tokens", type=click.IntRange(1, 64), default=24, help="With --model: most tokens per answer."
+)
+@click.option(
     "--address",
     "addresses",
     multiple=True,
@@ -50,6 +53,7 @@ def demo(
     ranks: int,
     kill: str | None,
     model: str,
+    tokens: int,
     addresses: tuple[str, ...],
     role: str | None,
     cache: str,
@@ -75,7 +79,7 @@ def demo(
 
     from kvkeeper.cli.demo.recipe import Recipe
 
-    recipe = Recipe(hybrid, drafts, ranks, model)
+    recipe = Recipe(hybrid, drafts, ranks, model, tokens)
     if role is None:
         from kvkeeper.cli.demo.conductor import conduct
 

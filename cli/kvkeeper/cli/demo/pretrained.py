@@ -28,13 +28,13 @@ _QUESTIONS = (
     "What do bees make?",
     "Which planet is the largest?",
 )
-_NEW_TOKENS = 24
 
 
 class Pretrained:
     reference = "transformers' generate"
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, answer_tokens: int) -> None:
+        self._answer_tokens = answer_tokens
         try:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
             # In 16 bits, rounding alone changes tokens from one batch size to another.
@@ -51,7 +51,7 @@ class Pretrained:
 
     def jobs(self) -> list[Job]:
         stop = [self._tokenizer.eos_token_id]
-        return [Job(question, self._prompt(question), _NEW_TOKENS, stop) for question in _QUESTIONS]
+        return [Job(text, self._prompt(text), self._answer_tokens, stop) for text in _QUESTIONS]
 
     def _prompt(self, question: str) -> list[int]:
         tokenizer = self._tokenizer
@@ -66,7 +66,7 @@ class Pretrained:
         prompts = {"input_ids": [job.prompt for job in jobs]}
         batch = tokenizer.pad(prompts, padding_side="left", return_tensors="pt")
         generated = self._model.generate(
-            **batch, max_new_tokens=_NEW_TOKENS, eos_token_id=end, pad_token_id=end
+            **batch, max_new_tokens=self._answer_tokens, eos_token_id=end, pad_token_id=end
         )
         outputs = generated[:, batch.input_ids.shape[1] :].tolist()
         return [tokens[: tokens.index(end) + 1] if end in tokens else tokens for tokens in outputs]

@@ -80,6 +80,7 @@ class Recipe:
     ranks: int = 1
     model: str = ""
     """Empty for the built-in one."""
+    answer_tokens: int = 24
 
     @property
     def flags(self) -> list[str]:
@@ -91,7 +92,7 @@ class Recipe:
         if self.model:
             from kvkeeper.cli.demo.pretrained import Pretrained
 
-            return Pretrained(self.model)
+            return Pretrained(self.model, self.answer_tokens)
         from kvkeeper.cli.demo.tiny import Tiny
 
         return Tiny(self.hybrid) if rank is None else Tiny(self.hybrid, rank, self.ranks)
