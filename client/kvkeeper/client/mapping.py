@@ -1,10 +1,10 @@
 """A cache's memory, mapped into a worker as tensors."""
 
 import os
+from contextlib import ExitStack, closing
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from kvkeeper.config.geometry import is_attention
 from kvkeeper.ipc import lease
@@ -22,21 +22,35 @@ class Mapping:
         self, config: CacheConfig, layout: FrameLayout, welcome: Welcome, fds: list[int]
     ) -> None:
         """Takes the descriptors."""
-        if welcome.frame_layout != layout.digest:
-            for fd in fds:
-                os.close(fd)
-            raise FailedPrecondition("the server lays frames out differently: run the same version")
         self._lease = welcome.lease
-        self._host = HostRegion.open(fds[0], welcome.host_bytes)
-        host = region = torch.from_numpy(self._host.bytes)
+        with ExitStack() as cleanup:
+            for fd in fds:
+                cleanup.callback(os.close, fd)
+            try:
+                self._map(config, layout, welcome, fds)
+            except BaseException:
+                # This process may live on, and no other worker starts while it has the lease.
+                if fds:
+                    lease.surrender(fds[0], self._lease)
+                raise
+
+    def _map(
+        self, config: CacheConfig, layout: FrameLayout, welcome: Welcome, fds: list[int]
+    ) -> None:
+        if welcome.frame_layout != layout.digest:
+            raise FailedPrecondition("the server lays frames out differently: run the same version")
+        # The arena is a storage of its own, since engines place their views by offsets into that.
+        start, stop = welcome.arena_offset, welcome.arena_offset + config.arena_bytes
         if welcome.device != "cpu":
             from kvkeeper.ipc.cuda_memory import CudaRegion
 
-            gpu = CudaRegion.open(fds[1], welcome.device_bytes, welcome.device)
-            region = gpu.tensor()
-            gpu.close()
-        # Its own storage, since engines place their views by offsets into that.
-        self.arena = from_dlpack(region[welcome.arena_offset :][: config.arena_bytes])
+            gpu = CudaRegion.open(os.dup(fds[1]), welcome.device_bytes, welcome.device)
+            with closing(gpu):
+                region, self.arena = gpu.tensor(), gpu.tensor(start, stop)
+        self._host = HostRegion.open(os.dup(fds[0]), welcome.host_bytes)
+        host = torch.from_numpy(self._host.bytes)
+        if welcome.device == "cpu":
+            region, self.arena = host, torch.from_numpy(self._host.bytes[start:stop])
         self.frames = [
             region[welcome.frames_offset + slot * layout.nbytes :][: layout.nbytes]
             for slot in range(SLOTS)

@@ -60,15 +60,19 @@ class CudaRegion:
             os.close(fd)
             raise
 
-    def tensor(self) -> torch.Tensor:
-        """The region as uint8. It and every view of it keep the mapping, also after `close`."""
+    def tensor(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
+        """These bytes as uint8, in a storage that keeps the mapping, also after `close`."""
         mapping = self._mapping
         if mapping is None:
             raise FailedPrecondition("the region is closed")
         if not torch.cuda.is_available():
             raise FailedPrecondition(f"torch {torch.__version__} cannot use {mapping.gpu.uuid}")
-        tensor = torch.as_tensor(mapping, device=torch.device("cuda", mapping.gpu.ordinal))
-        if tensor.data_ptr() != mapping.address:
+        device = torch.device("cuda", mapping.gpu.ordinal)
+        addresses = range(mapping.address, mapping.address + self.nbytes)[start:stop]
+        if not addresses:
+            return torch.empty(0, dtype=torch.uint8, device=device)
+        tensor = torch.as_tensor(_Window(mapping, addresses), device=device)
+        if tensor.data_ptr() != addresses.start:
             raise KvkeeperError("torch copied the shared memory in place of wrapping it")
         return tensor
 
@@ -80,7 +84,7 @@ class CudaRegion:
 
 
 class _Mapping:
-    """An allocation's addresses in this process. Each tensor's storage holds a reference to it."""
+    """An allocation's addresses in this process."""
 
     def __init__(self, gpu: Gpu, handle: Any, size: int, nbytes: int) -> None:
         access = driver.CUmemAccessDesc()
@@ -96,11 +100,18 @@ class _Mapping:
             # At exit the driver releases everything, and may be gone before a finalizer runs.
             weakref.finalize(self, _release, gpu, undo.pop_all(), os.getpid()).atexit = False
         self.gpu, self.address, self.nbytes = gpu, address, nbytes
+
+
+class _Window:
+    """Some of a mapping's bytes. A tensor's storage holds a reference to it."""
+
+    def __init__(self, mapping: _Mapping, addresses: range) -> None:
+        self._mapping = mapping
         self.__cuda_array_interface__ = {
             "version": 3,
-            "shape": (nbytes,),
+            "shape": (len(addresses),),
             "typestr": "|u1",
-            "data": (address, False),
+            "data": (addresses.start, False),
         }
 
 
