@@ -1,0 +1,68 @@
+"""A worker dies while its kernel writes to the cache."""
+
+import threading
+import time
+import uuid
+
+import pytest
+import torch
+import triton.language as tl
+
+from benchmarks.gpu.report import sized
+from kvkeeper.client import EpochEnded
+from kvkeeper.kernels.triton_jit import Kernel
+from tests.gpu.support import ON_GPU
+from tests.harness import attention, config, eventually, new_request
+from tests.puppets import Puppet, WorkerRole
+
+pytestmark = ON_GPU
+
+
+@Kernel
+def _count(counter, rounds: int):
+    done = 0
+    while done < rounds:
+        tl.atomic_add(counter, 1)
+        done += 1
+
+
+def counter_of(worker):
+    return worker.arena[-16:].view(torch.int32)
+
+
+class Counting(WorkerRole):
+    def count(self):
+        """For minutes. The thread is for the interpreter, whose launches do not return."""
+        arguments = (1,), counter_of(self._worker), 2**31 - 1
+        threading.Thread(target=_count.launch, args=arguments, daemon=True).start()
+
+
+@pytest.mark.parametrize("attempt", range(sized(3, 1)))
+def test_a_killed_workers_kernel_writes_nothing_once_its_successor_starts(client, attempt):
+    name, step = uuid.uuid4().hex, new_request("a", 4, [1])
+    client.create_cache(name, config(attention()))
+    with (
+        client.scheduler(name) as scheduler,
+        Puppet(Counting, client.address, name) as doomed,
+        client.worker(name) as successor,
+    ):
+        counter, pending = counter_of(successor), scheduler.submit(step)
+        counter.new_zeros(4).zero_()  # Loads the kernel that must not be late below.
+        doomed.take()
+        doomed.count()
+        eventually(lambda: counter[0].item(), 60)
+        seen = counter[0].item()
+        eventually(lambda: counter[0].item() > seen)
+
+        doomed.process.kill()  # Without waiting for its end, which is the server's to do.
+        with pytest.raises(EpochEnded):
+            pending.result(60)
+        pending = scheduler.submit(step)
+        frame = successor.next_frame(timeout=60)
+        counter.zero_()
+        frame.done()
+        pending.result(60)
+        doomed.process.join()
+        time.sleep(0.2)
+        assert counter[0].item() == 0
+    client.delete_cache(name)
