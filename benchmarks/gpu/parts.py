@@ -31,8 +31,8 @@ def alone(rehearse):
         _measurement("launches", 40),
         _measurement("frame_kernel", 40, **interpreted),
         _measurement("copies", 40, **interpreted),
-        _measurement("steps", 45, "dense"),
-        _measurement("steps", 45, "hybrid"),
+        _measurement("steps", 60, "dense"),
+        _measurement("steps", 60, "hybrid"),
         Part("memory", memory, 45, "Memory is shared, and returns after a delete"),
     ]
 
