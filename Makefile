@@ -14,7 +14,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2
 
 test-vllm: $(VLLM)/installed
-	. tests/vllm/env.sh && $(VLLM)/bin/pytest -n 2 tests/vllm
+	. tests/vllm/env.sh && $(VLLM)/bin/pytest -n 2 --dist worksteal tests/vllm
 
 # It takes the programs that .ci/run installs.
 test-deploy: $(INSTALLED)

@@ -7,6 +7,8 @@ from kvkeeper.cli.server_process import ServerProcess
 if os.environ.get("VLLM_NO_USAGE_STATS") != "1":
     pytest.exit("source tests/vllm/env.sh first, or run make test-vllm")
 
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side.
+
 from tests.vllm import models
 
 

@@ -10,8 +10,9 @@ import torch
 from torch.nn import functional
 
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip  (it patches what follows)
-from vllm import _cpu_ops
+from vllm import SamplingParams, _cpu_ops
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
+from vllm.v1.worker.gpu.sample import sampler
 
 from tests.vllm import interpreter  # noqa: F401
 
@@ -92,6 +93,10 @@ _cpu_ops.cpu_attention_with_kv_cache = attend
 _cpu_ops.mamba_chunk_scan_fwd_cpu = scan
 _cpu_ops.selective_state_update_cpu = decode
 causal_conv1d.causal_conv1d_update_cpu_vec = convolve
+
+# Sampling is greedy: interpreted, vLLM's sampler takes half a second for each token.
+sampler.gumbel_sample = lambda logits, *_, **__: logits.argmax(-1)
+SamplingParams.for_sampler_warmup = staticmethod(lambda: SamplingParams(temperature=0))
 
 
 class Worker(CPUWorker):

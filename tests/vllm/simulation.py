@@ -66,9 +66,11 @@ class Simulation:
         config.cache_config.kv_cache_layout = layout
         config.cache_config.mamba_block_size = BLOCK
         config.cache_config.num_gpu_blocks = num_blocks
-        layers = [layers_of(kinds, drafts)]
+        layers = [layers_of(kinds, drafts)] * config.parallel_config.world_size
         groups = get_global_kv_cache_groups(config, layers)
-        self._plan, (self.kv_cache_config,) = plan_kv_cache(config, layers, [1 << 30], groups)
+        self._plan, (self.kv_cache_config, *_) = plan_kv_cache(
+            config, layers, [1 << 30] * len(layers), groups
+        )
         self.random = random.Random(seed)
         self.seen = Counter()
         self._prompts = [[self._token() for _ in range(MAX_LEN)] for _ in range(4)]
@@ -97,7 +99,9 @@ class Simulation:
         scheduler, rng = self.scheduler, self.random
         if len(scheduler.waiting) < 2 and rng.random() < 0.3:
             self.seen["requests"] += 1
-            prompt = rng.choice(self._prompts)[: 1 if rng.random() < 0.1 else rng.randrange(120) + 1]
+            prompt = rng.choice(self._prompts)[
+                : 1 if rng.random() < 0.1 else rng.randrange(120) + 1
+            ]
             prompt += [self._token() for _ in range(rng.choice((0, 3, 40)))]
             params = SamplingParams(max_tokens=rng.randrange(1, 90), stop_token_ids=[END])
             id_ = f"request {self.seen['requests']}"

@@ -95,7 +95,8 @@ def _view(tensor: Tensor) -> pb.View:
 
 
 def _attention_group(group: KVCacheGroup, tensors: dict[str, Tensor]) -> pb.Group:
-    views = [_view(tensors[layer]) for layer in group.layer_names]
+    layers = [layer for layer in group.layer_names if layer in tensors]  # The others borrow.
+    views = [_view(tensors[layer]) for layer in layers]
     _, heads, _, channels = views[0].shape
     latent = group.kv_cache_specs[group.layer_names[0]].head_size_v == 0
     reach = group.sliding_window_reach
@@ -106,9 +107,7 @@ def _attention_group(group: KVCacheGroup, tensors: dict[str, Tensor]) -> pb.Grou
         window=reach and reach + 1,
         latent=latent,
     )
-    return pb.Group(
-        layers=group.layer_names, block_size=group.block_size, attention=attention, views=views
-    )
+    return pb.Group(layers=layers, block_size=group.block_size, attention=attention, views=views)
 
 
 def _recurrent_group(group: KVCacheGroup, tensors: dict[str, Tensor], external: bool) -> pb.Group:

@@ -1,6 +1,7 @@
 """What a block's bytes and its hash depend on, beside the tokens."""
 
 import hashlib
+import itertools
 import json
 from typing import Any
 
@@ -11,20 +12,15 @@ from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 
 
 def fingerprint_of(worker: Any) -> str:
-    """Named digests, so that a refusal can say which one differs. It reads all the weights."""
+    """Named digests, so that a refusal can say which one differs."""
     config = worker.vllm_config
     model, cache = config.model_config, config.cache_config
     architecture = model.hf_config.to_dict()
     for irrelevant in ("_name_or_path", "transformers_version", "dtype"):
         architecture.pop(irrelevant, None)
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)
-    buffers = worker.get_model().named_buffers()
     algorithm = cache.prefix_caching_hash_algo
     parts = {
-        "weights": (
-            worker.compute_weight_checksums(),
-            {name: scale.tolist() for name, scale in buffers if name.endswith("_scale")},
-        ),
         "model": (
             architecture,
             model.max_model_len,  # Some kinds of RoPE depend on it.
@@ -51,12 +47,19 @@ def fingerprint_of(worker: Any) -> str:
             cache.prefix_match_unit,
         ),
     }
-    return " ".join(f"{name}={_digest(part)}" for name, part in parts.items())
+    return " ".join([weights_of(worker), *itertools.starmap(_digest, parts.items())])
+
+
+def weights_of(worker: Any) -> str:
+    """The fingerprint's first part. It reads all the weights."""
+    buffers = worker.get_model().named_buffers()
+    scales = {name: scale.tolist() for name, scale in buffers if name.endswith("_scale")}
+    return _digest("weights", (worker.compute_weight_checksums(), scales))
 
 
 def differences(ours: str, theirs: str) -> list[str]:
     return [part.partition("=")[0] for part in ours.split() if part not in theirs.split()]
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:32]
+def _digest(name: str, value: object) -> str:
+    return f"{name}={hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:32]}"

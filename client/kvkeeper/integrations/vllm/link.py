@@ -12,7 +12,7 @@ from kvkeeper.client import Client, Pending, Step
 from kvkeeper.client.frame import Frame
 from kvkeeper.config.geometry import is_attention
 from kvkeeper.integrations.vllm.steps import step_from
-from kvkeeper.v1.errors import DeadlineExceeded
+from kvkeeper.v1.errors import DeadlineExceeded, FailedPrecondition
 
 _REFUSAL_CHECK_SECONDS = 0.1
 
@@ -31,6 +31,7 @@ class Link:
         self._state_groups = [i for i, group in enumerate(groups) if not is_attention(group)]
         self._states: dict[str, list[int]] = {}
         self._pending: deque[Pending] = deque()
+        self._is_running = False
         self._frame: Frame | None = None
         self._reporter = ThreadPoolExecutor(1, "kvkeeper-done")
         if self.arena.is_cuda:
@@ -38,6 +39,9 @@ class Link:
 
     def submit(self, output: Any, tokens: Mapping[str, int]) -> None:
         """`tokens` is in batch order. Nothing may write to the arena until `frame` has returned."""
+        if self._is_running:  # vLLM's workers go on to the next output after an exception.
+            raise FailedPrecondition("the step before this one has failed")
+        self._is_running = bool(tokens)
         step = step_from(output)
         if self._state_groups:
             self._follow_states(step)
@@ -81,8 +85,8 @@ class Link:
 
     def finish(self) -> None:
         """Call it when the step's last kernel is launched. Another thread waits for that kernel."""
-        frame, self._frame = self._frame, None
-        assert frame is not None
+        frame = self.frame()
+        self._frame, self._is_running = None, False
         if self.arena.is_cuda:
             launched = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
             launched.record()

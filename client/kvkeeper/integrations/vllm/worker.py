@@ -9,7 +9,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from kvkeeper.client import Client
 from kvkeeper.integrations.vllm import memory, private
 from kvkeeper.integrations.vllm.config import cache_config_from
-from kvkeeper.integrations.vllm.fingerprint import differences, fingerprint_of
+from kvkeeper.integrations.vllm.fingerprint import differences, fingerprint_of, weights_of
 from kvkeeper.integrations.vllm.link import Link
 from kvkeeper.integrations.vllm.settings import WORKER_KEY, Settings
 from kvkeeper.v1.errors import FailedPrecondition
@@ -95,7 +95,7 @@ class Worker(Base):  # type: ignore[misc]
         if self._link and hasattr(output, "kvkeeper") and output.kvkeeper.was_reset:
             self._link.drop_index()
             # A reset is all that we hear of weights that were changed behind vLLM's back.
-            self._link.is_publishing = fingerprint_of(self) == self._fingerprint
+            self._link.is_publishing = self._fingerprint.startswith(weights_of(self))
         return super().execute_model(output)
 
     def _stop_publishing(self) -> None:
@@ -111,6 +111,10 @@ class Worker(Base):  # type: ignore[misc]
     def start_weight_update(self) -> None:
         self._stop_publishing()
         super().start_weight_update()
+
+    def update_weights(self, update_info: Any) -> None:
+        self._stop_publishing()
+        super().update_weights(update_info)
 
     def reset_weights(self) -> None:
         self._stop_publishing()
