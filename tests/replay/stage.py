@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import uuid
@@ -23,7 +24,8 @@ def start_server(kernels="auto", device="auto"):
     if kernels != "triton":
         return ServerProcess(*flags)
     command = sys.executable, "-m", "tests.shuffled", "serve"
-    return ServerProcess(*flags, command=command, env={"PYTHONPATH": str(ROOT)})
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return ServerProcess(*flags, command=command, env={"PYTHONPATH": path})
 
 
 class Stage(contextlib.ExitStack):
