@@ -166,20 +166,21 @@ def test_a_worker_that_answers_past_a_limit_fails_its_step(rig, limit):
 
 
 def test_connections_past_the_limit_are_closed_and_the_rest_are_served(small, small_server):
-    def is_greeted(stack):
-        connection = stack.enter_context(socket.socket(socket.AF_UNIX))
-        connection.connect(str(small_server.folder / LOCAL_SOCKET))
-        return bool(connection.recv(64))
+    def greeted_peer():
+        peer = stack.enter_context(socket.socket(socket.AF_UNIX))
+        peer.connect(str(small_server.folder / LOCAL_SOCKET))
+        return peer if peer.recv(64) else None
 
     small.create_cache("cache", DENSE)
-    with small.scheduler("cache") as scheduler:
-        with contextlib.ExitStack() as stack:
-            # Silent peers are dropped after a few seconds, which makes room for more.
-            greeted = 0
-            while is_greeted(stack):
-                greeted += 1
-                assert greeted < 1.5 * limits.MAX_CONNECTIONS
-            assert greeted >= limits.MAX_CONNECTIONS - 1
-            assert scheduler.run(Step()).number == 1
-        with contextlib.ExitStack() as stack:
-            eventually(lambda: is_greeted(stack))
+    with small.scheduler("cache") as scheduler, contextlib.ExitStack() as stack:
+        peers = []
+        for peer in iter(greeted_peer, None):
+            peer.send(LENGTH.pack(1000))
+            peers.append(peer)
+            assert len(peers) < limits.MAX_CONNECTIONS
+            for each in peers if len(peers) % 16 == 0 else ():
+                each.send(b"\0")  # A silent peer would be dropped.
+        assert len(peers) == limits.MAX_CONNECTIONS - 1
+        assert scheduler.run(Step()).number == 1
+        peers[0].close()
+        eventually(greeted_peer)
