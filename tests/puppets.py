@@ -102,8 +102,8 @@ def _obey(pipe, role, arguments):
 
 class WorkerRole:
     def __init__(self, address, cache):
-        self._client = Client(address)
-        self._worker = self._client.worker(cache)
+        with Client(address) as client:  # gRPC is then idle, so that a fork is safe.
+            self._worker = client.worker(cache)
         self._host = self._worker._mapping._host
         self._scribbling = threading.Event()
 
@@ -125,10 +125,10 @@ class WorkerRole:
         return os.fstat(self._host.fd).st_ino
 
     def fork(self):
-        """Returns the id of a child that keeps nothing but the mapping, for a limited time."""
+        """Returns the id of a child that keeps the mapping and not the socket, for a while."""
         if pid := os.fork():
             return pid
-        os.closerange(0, 4096)
+        self._worker._channel.socket.close()
         signal.alarm(2 * PATIENCE)
         while True:
             signal.pause()
