@@ -43,8 +43,10 @@ class Crew:
         fd = lease.grant(memory.host, worker.lease)
         try:
             peer.channel.send_with_fds(welcome.SerializeToString(), [fd, *memory.device_fds])
-        finally:
+        except BaseException:
             os.close(fd)
+            raise
+        memory.close_lease(fd, worker.lease, peer.channel.socket)
         self._store.frames.forget(slot)
         self.members.append(worker)
         self.resume()
