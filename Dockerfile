@@ -1,5 +1,5 @@
 # docker build --target cuda -t kvkeeper:cuda .
-# docker build --target cpu -t kvkeeper:cpu .
+# docker build --target cpu --build-arg TORCH_INDEX=URL -t kvkeeper:cpu .
 
 FROM python:3.11-slim-bookworm AS base
 ARG TORCH=torch==2.13.0
@@ -32,7 +32,9 @@ USER 10001:10001
 RUN ["python", "-c", "from kvkeeper.server.warm_up import warm_up; warm_up()"]
 
 FROM base AS cpu
-RUN pip install --index-url https://download.pytorch.org/whl/cpu "$TORCH"
+# Name an index with CPU builds of torch, or the image gets CUDA libraries that it never uses.
+ARG TORCH_INDEX
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH"
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[hf]"
 USER 10001:10001
 RUN ["python", "-c", "from kvkeeper.server.warm_up import warm_up; warm_up()"]

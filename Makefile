@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PROTOC := .venv/protoc
 VLLM := .venv-vllm
 
-.PHONY: gpu-check gpu-peers demo test test-deploy test-vllm soak lint proto
+.PHONY: gpu-check gpu-peers demo test test-deploy test-vllm bench soak lint proto
 
 demo: $(INSTALLED)
 	$(BIN)/kvkeeper demo
@@ -19,6 +19,10 @@ test-vllm: $(VLLM)/installed
 # It takes the programs that .ci/run installs.
 test-deploy: $(INSTALLED)
 	PATH="$(CURDIR)/$(BIN):$(CURDIR)/.venv-deploy/bin:$$PATH" pytest -n 2 --dist loadfile tests/deploy
+
+bench: $(INSTALLED) $(VLLM)/installed
+	$(BIN)/python -m benchmarks
+	. tests/vllm/env.sh && $(VLLM)/bin/python -m benchmarks.versus $(ARGS)
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak

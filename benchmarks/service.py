@@ -32,15 +32,17 @@ def _decoding(client, name, requests):
 def _round_trips(client, name, requests, local=True):
     """Submit, take the frame, report it, and read the result, all on this thread."""
     seconds = []
-    with _decoding(client, name, requests) as (worker, steps):
-        with client.scheduler(name, local=local) as scheduler:
-            scheduler.run(next(steps))
-            for step in steps:
-                began = now()
-                pending = scheduler.submit(step)
-                worker.next_frame().done()
-                pending.result()
-                seconds.append(now() - began)
+    with (
+        _decoding(client, name, requests) as (worker, steps),
+        client.scheduler(name, local=local) as scheduler,
+    ):
+        scheduler.run(next(steps))
+        for step in steps:
+            began = now()
+            pending = scheduler.submit(step)
+            worker.next_frame().done()
+            pending.result()
+            seconds.append(now() - began)
     return Spread.of(seconds)
 
 

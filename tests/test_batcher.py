@@ -147,7 +147,7 @@ def test_an_encoder_runs_whole_prompts():
     [
         ("a", [1], 1, InvalidArgument, "added already"),
         ("", [1], 1, InvalidArgument, "needs an id"),
-        ("b" * 257, [1], 1, InvalidArgument, "needs an id"),
+        ("b" * 257, [1], 1, ResourceExhausted, "MAX_NAME_BYTES"),
         ("b", [], 1, InvalidArgument, "prompt of 0 tokens"),
         ("b", [1] * 97, 1, InvalidArgument, "prompt of 97 tokens"),
         ("b", [-1], 1, InvalidArgument, "tokens must be integers"),

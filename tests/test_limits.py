@@ -78,7 +78,7 @@ def test_a_config_past_a_limit_is_refused(small, limit):
 
 
 def test_a_frame_past_its_limit_is_refused_with_the_fields_to_lower(small):
-    with pytest.raises(ResourceExhausted, match=f"{limits.MAX_FRAME_BYTES}: lower max_requests"):
+    with pytest.raises(ResourceExhausted, match=f"MAX_FRAME_BYTES = {limits.MAX_FRAME_BYTES}"):
         small.create_cache("wide", config(attention(), max_requests=1 << 16, max_model_len=1 << 26))
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Builds a venv in which vLLM's released wheel runs without a GPU. Use: setup.sh DIR
+# Installs vLLM, for a CPU, into the venv that $1 names.
 set -euo pipefail
-venv=${1:?usage: setup.sh DIR}
+venv=${1:?name the venv}
 project=$(cd "$(dirname "$0")/../.." && pwd)
 
 test -d "$venv" || "${PYTHON:-python3}" -m venv "$venv"

@@ -9,8 +9,8 @@ from kvkeeper.cli.plan import plan
 from kvkeeper.cli.remote import delete, health
 from kvkeeper.cli.serve import serve
 from kvkeeper.cli.status import status
+from kvkeeper.config.text import printable
 from kvkeeper.config.version import VERSION
-from kvkeeper.server.logs import printable
 
 
 class _Commands(click.Group):

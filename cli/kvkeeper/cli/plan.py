@@ -31,7 +31,7 @@ _MODEL_OPTIONS: dict[str, tuple[Any, str, str]] = {
     "max_batch_tokens": (int, "N", "Most tokens in a step.  [default: 8192]"),
     "max_drafts": (int, "N", "Most draft tokens per request and step."),
     "graph_sizes": (_token_counts, "N,N,...", "Token counts that batches are padded to."),
-    "block_size": (int, "N", "Tokens per block.  [default: 16, or what holds a state]"),
+    "block_size": (int, "N", "Tokens per block.  [default: fitted to the model]"),
     "kernel_block_size": (int, "N", "Tokens per block in the attention kernel's table."),
     "backend": (str, "NAME", "flash_attn (the default), flashinfer or flex."),
     "layout": (str, "NAME", "Such as flash_attn_hnd or vllm_lbhnc.  [default: the backend's]"),

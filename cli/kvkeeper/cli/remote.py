@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from kvkeeper.config.text import printable
 from kvkeeper.ipc.addresses import DEFAULT_ADDRESS
-from kvkeeper.server.logs import printable
 
 if TYPE_CHECKING:
     from kvkeeper.client import Client

@@ -44,7 +44,7 @@ def _print_tables(client: Client, watch: bool) -> None:
     from rich.live import Live
 
     from kvkeeper.cli.status_view import as_tables
-    from kvkeeper.server.logs import printable
+    from kvkeeper.config.text import printable
     from kvkeeper.v1.errors import DeadlineExceeded, Unavailable
 
     console = Console(markup=False, highlight=False, emoji=False)

@@ -8,8 +8,9 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvkeeper.config.geometry import ceil_div
 from kvkeeper.config.sizes import format_size
-from kvkeeper.server.logs import printable
+from kvkeeper.config.text import printable
 from kvkeeper.v1.cache_pb2 import (
     BLOCK_USE_CACHED,
     BLOCK_USE_LIVE,
@@ -93,7 +94,7 @@ def _blocks(cache: Cache, columns: int) -> Iterator[Text]:
     if status.waiting_for:
         yield Text(printable(f"Steps are waiting for {status.waiting_for}."), "yellow")
     runs = status.occupancy
-    size = max(-(-len(runs) // (columns * _PICTURE_ROWS)), 1)
+    size = max(ceil_div(len(runs), columns * _PICTURE_ROWS), 1)
     cells = [runs[start : start + size] for start in range(0, len(runs), size)]
     looks = [_LOOKS[max(_LOOKS, key=cell.count)][1:] for cell in cells]
     for start in range(0, len(looks), columns):

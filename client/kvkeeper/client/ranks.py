@@ -1,7 +1,7 @@
 """One scheduler for the caches of all of a model's ranks.
 
-A check depends only on the shared config and the steps so far, so a step that one rank refuses is
-refused by all, with no commit protocol. Any other failure ends the epoch on every rank.
+All ranks check the same steps against the same limits, so one refuses a step only if all do, and
+they need not confer. Any other failure ends the epoch on every rank.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from kvkeeper.client.readback import shared_entries
 from kvkeeper.client.scheduler import TIMEOUT_SECONDS, Pending, Scheduler
 from kvkeeper.client.step import EpochEnded, IndexEntry, LiveRequest, Step, StepResult
 from kvkeeper.config.geometry import block_span, cp_world, is_attention, row_width
@@ -134,9 +135,7 @@ class Ranks:
 
     def index(self) -> list[IndexEntry]:
         """The entries that every rank has."""
-        first, *others = (scheduler.index() for scheduler in self._schedulers)
-        shared = set(first).intersection(*others)
-        return [entry for entry in first if entry in shared]
+        return shared_entries([scheduler.index() for scheduler in self._schedulers])
 
     def _recover(self, parts: Sequence[Pending]) -> KvkeeperError:
         causes = [f"rank {rank}: {p.outcome}" for rank, p in enumerate(parts) if _is_failure(p)]

@@ -1,5 +1,7 @@
 """Reads what a cache remembers."""
 
+from collections.abc import Sequence
+
 from kvkeeper.client.endpoint import Endpoint
 from kvkeeper.client.step import IndexEntry, LiveRequest
 from kvkeeper.config.limits import HASH_BYTES
@@ -23,3 +25,9 @@ def index(endpoint: Endpoint, cache: str) -> list[IndexEntry]:
             hashes = (joined[at : at + HASH_BYTES] for at in range(0, len(joined), HASH_BYTES))
             entries += map(IndexEntry, columns.groups, columns.blocks, columns.num_tokens, hashes)
     return entries
+
+
+def shared_entries(indexes: Sequence[list[IndexEntry]]) -> list[IndexEntry]:
+    """The entries that every rank has: they may have stopped at different steps."""
+    shared = set(indexes[0]).intersection(*indexes[1:])
+    return [entry for entry in indexes[0] if entry in shared]

@@ -47,7 +47,6 @@ class Worker:
         with endpoint.errors():
             attached = endpoint.caches.AttachWorker(request)
         self.config: CacheConfig = attached.config
-        self.incarnation: int = attached.header.incarnation
         layout = frame_layout(self.config)
         self._channel = channel = endpoint.connect_local(attached.socket)
         try:

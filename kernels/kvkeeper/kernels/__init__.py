@@ -1,1 +1,1 @@
-"""Pure functions of buffers. They know nothing of gRPC or request ids."""
+"""The step check, the back ends, and the frame and move kernels."""

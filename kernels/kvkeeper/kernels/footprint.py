@@ -1,6 +1,6 @@
 """The memory that a cache takes beside its arena, known before any of it is allocated."""
 
-from kvkeeper.config.limits import MAX_FRAME_BYTES
+from kvkeeper.config.limits import check_limit
 from kvkeeper.ipc.frame_layout import SLOTS
 from kvkeeper.kernels.backends import frame_layout, span_capacity
 from kvkeeper.kernels.batch import EMBEDDING_RUN, REQUEST
@@ -9,17 +9,14 @@ from kvkeeper.kernels.moves import MOVE, MOVE_COLUMNS
 from kvkeeper.kernels.spans import SPAN
 from kvkeeper.kernels.tables import BLOCK, CELL, ROW, table_entries
 from kvkeeper.v1.config_pb2 import CacheConfig
-from kvkeeper.v1.errors import ResourceExhausted
 
 
 def overhead_bytes(config: CacheConfig) -> int:
     """The frames and the block tables, on the cache's device. `config` is resolved."""
     frame_bytes = frame_layout(config).nbytes
-    if frame_bytes > MAX_FRAME_BYTES:
-        raise ResourceExhausted(
-            f"a frame would take {frame_bytes} bytes, over the limit of {MAX_FRAME_BYTES}: "
-            "lower max_requests or max_model_len"
-        )
+    check_limit(
+        "a frame's size, by max_requests and max_model_len,", frame_bytes, "MAX_FRAME_BYTES"
+    )
     return SLOTS * frame_bytes + 4 * table_entries(config)
 
 

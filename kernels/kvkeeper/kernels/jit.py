@@ -20,13 +20,13 @@ def _cache_folder() -> str:
     return os.path.join(numba.config.CACHE_DIR or os.path.join(root, "kvkeeper"), digest)
 
 
-_CACHE_FOLDER = _cache_folder()
+CACHE_FOLDER = _cache_folder()
 
 
 def jit(function: F) -> F:
     """Compiles a function that Python calls. It may not allocate, and releases the GIL."""
     # The folder is read when a function is decorated; the process's other Numba code keeps its own.
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, CACHE_FOLDER
     try:
         return cast(
             F, numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function)

@@ -5,7 +5,7 @@ Moves are the rows of a C-contiguous int32 array. Each acts on one set of segmen
 - `SOURCE` below 0 zeroes block `TARGET`.
 - A window's rows from `SHIFT` on go from block `SOURCE` to rows 0.. of `TARGET`, as with memmove.
   The target's last `SHIFT` rows stay as they are.
-- int other segment goes whole from block `TEMPORAL_SOURCE` to `TARGET`.
+- Any other segment goes whole from block `TEMPORAL_SOURCE` to `TARGET`.
 
 No move of a call may read or write what another one writes.
 """

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import triton.language as tl
 
+from kvkeeper.config.geometry import ceil_div
 from kvkeeper.kernels import rules
 from kvkeeper.kernels import spans as s
 from kvkeeper.kernels.jit import entry, jit
@@ -85,7 +86,7 @@ class TritonFramer:
     def _launch(self, frame: torch.Tensor, spans: Records, pieces: int, appended: Int32s) -> None:
         span_words, piece_words = spans.view(np.int32), self._pieces[:pieces].reshape(-1)
         frame_kernel.launch(
-            (max(-(-pieces // self._shape.pieces), 1),),
+            (max(ceil_div(pieces, self._shape.pieces), 1),),
             frame,
             self._block_ids,
             self._groups,

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import triton.language as tl
 
+from kvkeeper.config.geometry import ceil_div
 from kvkeeper.kernels import moves as m
 from kvkeeper.kernels.triton_jit import DeviceFunction, Kernel, upload
 from kvkeeper.v1.errors import InvalidArgument
@@ -60,8 +61,8 @@ class TritonMover:
         total = m.bytes_moved(self.table, moves)
         if total:
             tiles = int(self._tile_counts[moves[:, m.SET]].max())
-            depth = -(-len(moves) // MAX_GRID_HEIGHT)
-            self._launch(moves, (tiles, -(-len(moves) // depth), depth))
+            depth = ceil_div(len(moves), MAX_GRID_HEIGHT)
+            self._launch(moves, (tiles, ceil_div(len(moves), depth), depth))
         return total
 
     def _launch(self, moves: m.Moves, grid: tuple[int, int, int]) -> None:

@@ -61,7 +61,7 @@ class StepServiceServicer(object):
 
     def OpenSession(self, request, context):
         """Makes the caller the cache's one scheduler, and fences out the one before.
-        Steps of the old session that the worker already has are finished first.
+        The old session's steps are finished first if they have been checked, and else dropped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -12,8 +12,8 @@ from kvkeeper.config.limits import MAX_STEPS_AHEAD
 from kvkeeper.ipc.signals import DUMMY_READY, SIGNAL
 from kvkeeper.kernels.tables import Records
 from kvkeeper.server.crew import Crew, Worker
-from kvkeeper.server.peers import Peer, QueuePeer, SocketPeer
-from kvkeeper.server.pipeline import Pipeline, refused
+from kvkeeper.server.peers import Peer, QueuePeer, SocketPeer, hang_up
+from kvkeeper.server.pipeline import Pipeline
 from kvkeeper.server.store import Store
 from kvkeeper.v1 import cache_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig
@@ -234,8 +234,3 @@ class Cache:
             for peer in self._pipeline.end_epoch(str(error))[1]:
                 hang_up(peer, error)
             self._store.close()
-
-
-def hang_up(scheduler: Peer, error: KvkeeperError) -> None:
-    scheduler.send(StreamStepsResponse(closed=refused(error)).SerializeToString())
-    scheduler.close()

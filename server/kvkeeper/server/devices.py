@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from kvkeeper.ipc.free_memory import host_free_bytes
 from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument
 
-__all__ = ["Device", "host_free_bytes", "open_device"]
-
 _GPU_CHOICE = re.compile(
     r"cuda(:(?P<ordinal>[0-9]{1,4}))?|(?i:(?P<uuid>(GPU-|MIG-)?[0-9a-f-]{36}))"
 )

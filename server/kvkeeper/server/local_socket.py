@@ -11,8 +11,7 @@ from google.protobuf.message import DecodeError
 
 from kvkeeper.config.limits import MAX_CONNECTIONS
 from kvkeeper.ipc.channel import Channel
-from kvkeeper.server.peers import SocketPeer
-from kvkeeper.server.pipeline import refused
+from kvkeeper.server.peers import SocketPeer, refused
 from kvkeeper.server.registry import Registry
 from kvkeeper.server.streams import serve_scheduler, serve_worker
 from kvkeeper.v1.cache_pb2 import LocalSocket

@@ -8,15 +8,12 @@ import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
+from kvkeeper.config.text import printable
+
 logger = logging.getLogger(__name__)
 
 _QUICK_SECONDS = 2
 _REMINDER_SECONDS = 10
-
-
-def printable(text: str) -> str:
-    """With escapes for whatever could break a line or steer a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _time_of(record: logging.LogRecord) -> str:

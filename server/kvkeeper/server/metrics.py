@@ -41,7 +41,7 @@ _GAUGES: dict[str, tuple[str, Callable[[Cache, CacheStatus], int]]] = {
     "cache_memory_bytes": ("The arena, frames and tables.", lambda _, s: s.memory_bytes),
 }
 _COUNTERS: dict[str, tuple[str, Callable[[Cache], int]]] = {
-    "steps": ("Accepted steps.", lambda c: c.stats.steps),
+    "steps": ("Finished steps.", lambda c: c.stats.steps),
     "prefix_hit_tokens": ("Tokens already computed at admission.", lambda c: c.prefix_hit_tokens),
     "moved_bytes": ("Bytes of blocks and states zeroed or copied.", lambda c: c.stats.bytes_moved),
     "dropped_index_entries": (

@@ -9,6 +9,8 @@ from typing import Protocol
 
 from kvkeeper.config.limits import MAX_STEPS_AHEAD
 from kvkeeper.ipc.channel import LENGTH, Channel
+from kvkeeper.v1.errors import KvkeeperError
+from kvkeeper.v1.step_pb2 import StepRefused, StreamStepsResponse
 
 _MOST_UNREAD = 8 * MAX_STEPS_AHEAD
 """More than a peer can be owed unless it keeps asking and never reads. It is then cut off."""
@@ -21,6 +23,15 @@ class Peer(Protocol):
         """Never blocks and never raises: a broken connection shows on its reading side."""
 
     def close(self) -> None: ...
+
+
+def refused(error: KvkeeperError, number: int = 0) -> StepRefused:
+    return StepRefused(number=number, code=error.code.value[0], message=str(error))
+
+
+def hang_up(scheduler: Peer, error: KvkeeperError) -> None:
+    scheduler.send(StreamStepsResponse(closed=refused(error)).SerializeToString())
+    scheduler.close()
 
 
 class SocketPeer:

@@ -7,9 +7,10 @@ import time
 
 from kvkeeper.config.limits import MAX_NAME_BYTES, check_limit
 from kvkeeper.config.resolve import resolve
+from kvkeeper.ipc.free_memory import host_free_bytes
 from kvkeeper.kernels.footprint import bookkeeping_bytes, overhead_bytes
 from kvkeeper.server.cache import Cache
-from kvkeeper.server.devices import Device, host_free_bytes
+from kvkeeper.server.devices import Device
 from kvkeeper.server.store import Store
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import (

@@ -12,10 +12,9 @@ from google.protobuf.message_factory import GetMessageClass
 
 from kvkeeper.config.limits import MAX_NAME_BYTES
 from kvkeeper.config.version import VERSION
-from kvkeeper.server.cache import hang_up
 from kvkeeper.server.index import oldest_first
 from kvkeeper.server.logs import progress
-from kvkeeper.server.peers import QueuePeer
+from kvkeeper.server.peers import QueuePeer, hang_up
 from kvkeeper.server.registry import Registry
 from kvkeeper.server.streams import serve_scheduler
 from kvkeeper.v1 import cache_pb2, step_pb2

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from google.protobuf.message import DecodeError
 
 from kvkeeper.ipc.signals import DONE, DUMMY, DUMMY_SHAPE, GOODBYE, SIGNAL
-from kvkeeper.server.cache import Cache, hang_up
-from kvkeeper.server.peers import Peer, SocketPeer
+from kvkeeper.server.cache import Cache
+from kvkeeper.server.peers import Peer, SocketPeer, hang_up
 from kvkeeper.server.registry import Registry
 from kvkeeper.v1.errors import InvalidArgument, KvkeeperError, Unavailable
 from kvkeeper.v1.packed import Envelope

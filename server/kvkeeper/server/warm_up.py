@@ -12,9 +12,9 @@ from kvkeeper.v1.errors import FailedPrecondition
 
 def warm_up(for_gpu: bool = False) -> None:
     with progress("compiling kernels, which later starts load from disk"):
-        from kvkeeper.kernels.jit import _CACHE_FOLDER
+        from kvkeeper.kernels.jit import CACHE_FOLDER
 
-        _check_writable(_CACHE_FOLDER, "NUMBA_CACHE_DIR")
+        _check_writable(CACHE_FOLDER, "NUMBA_CACHE_DIR")
         if for_gpu:
             from triton import knobs
 

@@ -11,7 +11,7 @@ import click
 from kvkeeper.cli.demo.recipe import Job, Model, Recipe
 from kvkeeper.cli.demo.scheduler import STEPS_AHEAD, Progress
 from kvkeeper.config.sizes import format_size
-from kvkeeper.server.logs import printable
+from kvkeeper.config.text import printable
 from kvkeeper.v1.cache_pb2 import Cache
 
 

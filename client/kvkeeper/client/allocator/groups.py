@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvkeeper.config.geometry import block_span, ceil_div, cp_world, is_attention, row_width
+from kvkeeper.config.geometry import block_span, ceil_div, is_attention, row_width
 from kvkeeper.v1.config_pb2 import STATE_MODE_EXTERNAL, STATE_MODE_PER_REQUEST, CacheConfig, Group
 from kvkeeper.v1.errors import InvalidArgument
 
@@ -54,8 +54,7 @@ def group_rule(config: CacheConfig, index: int, lookahead: int) -> GroupRule:
     group: Group = config.groups[index]
     span, width, spare = block_span(config, group), row_width(config, group), config.max_drafts
     if is_attention(group):
-        # With context parallelism, frames keep showing the blocks left of a window.
-        window = group.attention.window if cp_world(config) == 1 else 0
+        window = group.attention.window
         return GroupRule(
             index, span, width, window and max(window, _LAST_TOKEN), lookahead=lookahead
         )

@@ -67,18 +67,12 @@ class Batcher:
         *,
         stop: Collection[int] = (),
         salt: bytes = b"",
-        computed_before: int = 0,
     ) -> Request:
-        """Queues a request. It ends at a `stop` token, `max_new_tokens` or `max_model_len`.
-
-        `computed_before`, the progress under an earlier scheduler, only feeds `counts`.
-        """
+        """Queues a request. It ends at a `stop` token, `max_new_tokens` or `max_model_len`."""
         tokens = list(prompt)
         final = min(len(tokens) + max(max_new_tokens - 1, 0), self._config.max_model_len)
         prefix = self.allocator.prefix(tokens, salt)
-        request = Request(
-            request_id, prefix, len(tokens), max_new_tokens, stop, final, computed_before
-        )
+        request = Request(request_id, prefix, len(tokens), max_new_tokens, stop, final)
         if request_id in self.requests:
             raise InvalidArgument(f"request {request_id!r} has been added already")
         check_request(request, self._config, self.allocator)

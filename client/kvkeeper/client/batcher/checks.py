@@ -6,15 +6,16 @@ from kvkeeper.client.allocator import Allocator
 from kvkeeper.client.allocator.prefix import pack_tokens
 from kvkeeper.client.batcher.request import Request, Work
 from kvkeeper.client.step import StepResult
-from kvkeeper.config.limits import MAX_NAME_BYTES
+from kvkeeper.config.limits import MAX_NAME_BYTES, check_limit
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import InvalidArgument, ResourceExhausted
 
 
 def check_request(request: Request, config: CacheConfig, allocator: Allocator) -> None:
     name = f"request {request.id[:MAX_NAME_BYTES]!r}"
-    if not 0 < len(request.id.encode()) <= MAX_NAME_BYTES:
-        raise InvalidArgument(f"{name} needs an id of 1 to {MAX_NAME_BYTES} bytes")
+    if not request.id:
+        raise InvalidArgument("a request needs an id")
+    check_limit(f"{name}: its id's size", len(request.id.encode()), "MAX_NAME_BYTES")
     longest = config.max_model_len
     if not config.groups:
         longest = min(longest, config.max_batch_tokens)

@@ -19,7 +19,7 @@ class Request:
     stop: Collection[int]
     final_position: int
     """The most tokens that ever run. The last sample does not."""
-    furthest: int
+    furthest: int = 0
     """Tokens that have run before. Running one of them again counts as recomputing it."""
 
     paused: bool = False

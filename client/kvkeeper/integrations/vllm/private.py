@@ -1,4 +1,4 @@
-"""Every use of vLLM's private names, and every patch inside it. Check these for a new version."""
+"""Every use of vLLM's private names. For a new version check these, plugin.py and worker.py."""
 
 import copy
 import sys

@@ -7,6 +7,7 @@ from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id, make_block
 from vllm.v1.core.sched import async_scheduler, scheduler
 
 from kvkeeper.client import Client, IndexEntry
+from kvkeeper.client.readback import shared_entries
 from kvkeeper.integrations.vllm import private
 from kvkeeper.integrations.vllm.news import News
 from kvkeeper.integrations.vllm.settings import Settings
@@ -26,13 +27,11 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
             private.record_hashes(self._pool, self._hashed)
 
     def _shared_index(self) -> list[IndexEntry]:
-        """The ranks may have stopped at different steps."""
         indexes = []
         for address in self._kvkeeper.servers:
             with Client(address) as client:
                 indexes.append(client.index(self._kvkeeper.cache))
-        shared = set(indexes[0]).intersection(*indexes[1:])
-        return [entry for entry in indexes[0] if entry in shared]
+        return shared_entries(indexes)
 
     def _restore(self, entries: list[IndexEntry]) -> None:
         pool, blocks = self._pool, {}

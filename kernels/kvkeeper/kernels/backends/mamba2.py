@@ -1,4 +1,4 @@
-"""Mamba2's chunked scan: chunks break at absolute multiples of the chunk size."""
+"""Mamba2's chunked scan: a chunk ends wherever the position is a multiple of its size."""
 
 from __future__ import annotations
 

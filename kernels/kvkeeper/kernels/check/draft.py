@@ -7,7 +7,7 @@ import numpy as np
 
 from kvkeeper.kernels.columns import Field
 from kvkeeper.kernels.jit import helper
-from kvkeeper.kernels.moves import SET, SHIFT, SOURCE, TARGET, TEMPORAL_SOURCE
+from kvkeeper.kernels.moves import MOVE, MOVE_COLUMNS, SET, SHIFT, SOURCE, TARGET, TEMPORAL_SOURCE
 from kvkeeper.kernels.tables import CELL, Int32s, Int64s, Records, Tables, record
 
 
@@ -82,7 +82,7 @@ def new_draft(tables: Tables) -> Draft:
         cells=np.zeros(tables.cells.shape, CELL),
         touched=np.zeros(num_rows, np.int32),
         claims=np.zeros(num_blocks, CLAIM),
-        moves=np.zeros((PHASES, num_blocks, 5), np.int32),
+        moves=np.zeros((PHASES, num_blocks, MOVE_COLUMNS), MOVE),
         num_moves=np.zeros(PHASES, np.int64),
     )
 
