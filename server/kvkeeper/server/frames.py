@@ -29,8 +29,6 @@ class FrameBuilder:
         launcher: Launcher,
     ) -> None:
         self._config, self._layout, self._ledger, self._launcher = config, layout, ledger, launcher
-        self.headers = [batch.header.view(np.int32).data for batch in ledger.batches]
-        """The server's own copy of each slot's header."""
         self._part = new_batch(ledger.tables)
         self._private: list[list[tuple[NDArray[Any], int]]] = [[] for _ in range(SLOTS)]
         self._entries: dict[Callable[..., None], Callable[..., None]] = {}
@@ -67,7 +65,8 @@ class FrameBuilder:
 
     def build(self, slot: int) -> None:
         """Launches the frame of the step just applied. Without tokens, only the table updates."""
-        header, ledger = self.headers[slot], self._ledger
+        ledger = self._ledger
+        header = ledger.headers[slot]
         if header[_NUM_TOKENS]:
             sections = self._fills[slot]
             for fill in sections[0]:

@@ -1,10 +1,12 @@
 """A cache's rows: who is in them, and the only code that changes them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from kvkeeper.config.limits import MAX_NAME_BYTES, check_limit
-from kvkeeper.ipc.frame_layout import SLOTS
+from kvkeeper.ipc.frame_layout import HEADER_FIELDS, SLOTS
 from kvkeeper.kernels.backends import span_capacity
 from kvkeeper.kernels.batch import new_batch
 from kvkeeper.kernels.check.accept import check, commit
@@ -23,6 +25,7 @@ from kvkeeper.v1.errors import InvalidArgument
 from kvkeeper.v1.step_pb2 import Step
 
 _RELEASED_ROWS, _ADMITTED_IDS = Field.RELEASED_ROWS.value, Field.ADMITTED_IDS.value
+_NUM_REQUESTS = HEADER_FIELDS.index("num_requests")
 _APPENDED_BLOCKS = Field.APPENDED_BLOCKS.value
 
 
@@ -31,6 +34,8 @@ class Ledger:
         self.tables = tables = new_tables(config)
         self.spans = new_spans(span_capacity(config))
         self.batches = [new_batch(tables) for _ in range(SLOTS)]
+        self.headers = [batch.header.view(np.int32).data for batch in self.batches]
+        """The server's own copy of each slot's header."""
         self.ids: dict[int, str] = {}
         """The request in each occupied row."""
         self.serial = 0
@@ -43,7 +48,9 @@ class Ledger:
         arguments = tables, draft, scanner.columns, self.batches[0]
         self._check = entry(check, *arguments)
         self._commit = entry(commit, *arguments, self.spans)
-        self._settle = entry(settle, tables, draft, self.batches[0], tables.block_ids)
+        self._settle = entry(
+            settle, tables, draft, self.batches[0], np.frombuffer(b"", np.int32), tables.block_ids
+        )
 
     def apply(self, message: bytes, slot: int) -> list[Moves]:
         """Applies the scanned step, or raises and changes nothing.
@@ -64,6 +71,8 @@ class Ledger:
         if step:
             self._rename_rows(step)
         self._commit(tables, draft, scanner.columns, batch, self.spans)
+        if not any(self._num_moves):
+            return []
         return [draft.moves[phase, :n].copy() for phase, n in enumerate(self._num_moves) if n]
 
     @property
@@ -98,16 +107,17 @@ class Ledger:
             ids[row], rows[id_] = id_, row
         self.prefix_hit_tokens += sum(step.admitted_positions)
 
-    def settle(self, slot: int, counts: bytes) -> tuple[list[int], Moves]:
+    def settle(self, slot: int, counts: bytes) -> tuple[Sequence[int], list[Moves]]:
         """Takes a worker's accepted counts, in batch order. Returns them in the step's order, and
         the post-copies.
         """
         batch, draft = self.batches[slot], self._draft
-        accepted = np.frombuffer(bytearray(counts), np.int32)
-        requests = batch.requests[: batch.header["num_requests"][0]]
-        if len(accepted) != len(requests):
-            raise InvalidArgument(f"{len(accepted)} accepted counts for {len(requests)} requests")
-        if not self._settle(self.tables, draft, batch, accepted):
+        accepted, num_requests = np.frombuffer(counts, np.int32), self.headers[slot][_NUM_REQUESTS]
+        if len(accepted) != num_requests:
+            raise InvalidArgument(f"{len(accepted)} accepted counts for {num_requests} requests")
+        reordered = np.empty(num_requests, np.int32)
+        if not self._settle(self.tables, draft, batch, accepted, reordered):
+            requests = batch.requests[:num_requests]
             row, count = int(draft.tally["row"][0]), draft.tally["value"][0]
             request = requests[requests["row"] == row][0]
             # A step sent ahead may have given the row away.
@@ -117,9 +127,8 @@ class Ledger:
             raise InvalidArgument(
                 f"{name}: accepted: {count} is outside 1 to {1 + drafts}, for {drafts} drafts"
             )
-        in_step_order = np.empty_like(accepted)
-        in_step_order[requests["source"]] = accepted
-        return in_step_order.tolist(), draft.moves[PREPARING, : self._num_moves[PREPARING]]
+        num_moves = self._num_moves[PREPARING]
+        return reordered.data, [draft.moves[PREPARING, :num_moves]] if num_moves else []
 
     def row_blocks(self, row: int, group: int) -> Int32s:
         spec = self.tables.groups[group]

@@ -11,7 +11,7 @@ from kvkeeper.ipc.frame_layout import HEADER_FIELDS, STEP_SLOTS
 from kvkeeper.ipc.signals import READY, SIGNAL
 from kvkeeper.kernels.columns import Field
 from kvkeeper.kernels.moves import Moves
-from kvkeeper.server.peers import Peer
+from kvkeeper.server.peers import Peer, refused
 from kvkeeper.server.recovery import safe_tokens
 from kvkeeper.server.stats import Stats
 from kvkeeper.server.store import Store
@@ -28,15 +28,12 @@ _NUM_TOKENS, _NUM_DECODE_TOKENS, _NUM_DRAFTS = map(
 )
 
 
-def refused(error: KvkeeperError, number: int = 0) -> StepRefused:
-    return StepRefused(number=number, code=error.code.value[0], message=str(error))
-
-
 class _Step:
     # Set when the step is accepted.
     slot: int
     serial: int
     num_tokens: int
+    decode_tokens: int
     has_drafts: bool
     moves: Sequence[Moves]
     signal: bytes
@@ -127,20 +124,23 @@ class Pipeline:
         for number in [number for number, (to, _) in self.answers.items() if to is not peer]:
             self._answer_again(number, peer)
 
-    def advance(self) -> None:
-        """Takes every step as far as it can go."""
+    def advance(self, may_answer: bool = True) -> None:
+        """Takes every step as far as it can go. Without `may_answer`, stops short of any answer."""
         queued, accepted = self._queued, self._accepted
         while not self.suspects:
-            if self.signalled < len(accepted) and self._start(accepted[self.signalled]):
-                continue
+            if self.signalled < len(accepted):
+                step = accepted[self.signalled]
+                if (step.num_tokens or may_answer) and self._start(step):
+                    continue
             # Positions after a step with drafts depend on how many are accepted.
             if not queued or not self._free_slots or (accepted and accepted[-1].has_drafts):
                 break
-            self._accept(queued.popleft())
+            if not self._accept(queued[0], may_answer):
+                break
         if self.worker is None or self.suspects:
             self._tell_waiting()
 
-    def _accept(self, step: _Step) -> None:
+    def _accept(self, step: _Step, may_answer: bool) -> bool:
         """Checks a step and builds its frame, which may overlap with the steps before it."""
         store, slot, began = self._store, self._free_slots[-1], perf_counter()
         scanner = store.scanner
@@ -148,19 +148,22 @@ class Pipeline:
         try:
             step.moves = store.ledger.apply(step.message, slot)
         except KvkeeperError as error:
-            self._refuse(step.number, step.peer, error)
-            self.drop_queued(f"step {step.number}, before it, was refused")
-            self.next_number = step.number
-            return
+            if may_answer:
+                self._refuse(self._queued.popleft().number, step.peer, error)
+                self.drop_queued(f"step {step.number}, before it, was refused")
+                self.next_number = step.number
+            return False
         checked = perf_counter()
         store.frames.build(slot)
-        header, start = store.frames.headers[slot], scanner.starts[_ATTACHMENT]
+        header, start = store.ledger.headers[slot], scanner.starts[_ATTACHMENT]
         attachment = step.message[start : start + scanner.sizes[_ATTACHMENT]]
         step.slot, step.serial = self._free_slots.pop(), store.ledger.serial
         step.num_tokens, step.has_drafts = header[_NUM_TOKENS], header[_NUM_DRAFTS] > 0
+        step.decode_tokens = header[_NUM_DECODE_TOKENS]
         step.signal = SIGNAL.pack(READY, slot, step.number) + attachment
         step.times = began, checked, perf_counter()
-        self._accepted.append(step)
+        self._accepted.append(self._queued.popleft())
+        return True
 
     def _start(self, step: _Step) -> bool:
         """Hands the step to the worker, or finishes it if it is empty. False if it must wait."""
@@ -178,7 +181,7 @@ class Pipeline:
                 self.worker_since = perf_counter()
             self.signalled += 1
         else:
-            self._finish((), b"")
+            self._answer(self._retire(), (), b"")
         return True
 
     def _move(self, phases: Sequence[Moves]) -> None:
@@ -195,20 +198,27 @@ class Pipeline:
         if len(attachment) > MAX_ATTACHMENT_BYTES:
             check_limit("the attachment's size", len(attachment), "MAX_ATTACHMENT_BYTES")
         step = self._accepted[0]
-        accepted: list[int] = []
+        accepted: Sequence[int] = ()
         if step.has_drafts or counts:
             accepted, moves = self._store.ledger.settle(step.slot, counts)
-            if len(moves):
-                self._move([moves])
+            if moves:
+                self._move(moves)
         self.signalled -= 1
-        now = perf_counter()
-        self.stats.worker.add(now - self.worker_since)
-        self.worker_since = now
-        self._finish(accepted if step.has_drafts else (), attachment)
+        self._retire()
+        since, self.worker_since = self.worker_since, perf_counter()
+        self.stats.worker.add(self.worker_since - since)
+        # The worker is idle until its next frame, so that goes before the answer.
+        self.advance(may_answer=False)
+        self._answer(step, accepted if step.has_drafts else (), attachment)
         self.advance()
 
-    def _finish(self, accepted: Sequence[int], attachment: bytes) -> None:
-        step, store, stats = self._accepted.popleft(), self._store, self.stats
+    def _retire(self) -> _Step:
+        step = self._accepted.popleft()
+        self._free_slots.append(step.slot)
+        return step
+
+    def _answer(self, step: _Step, accepted: Sequence[int], attachment: bytes) -> None:
+        store, stats = self._store, self.stats
         if step.publishes and (untrue := store.index.publish(step.message, step.serial)):
             stats.untrue_entries += untrue
             logger.warning("step %d published %d states that it does not hold", step.number, untrue)
@@ -216,7 +226,7 @@ class Pipeline:
         done = response.done
         done.number = step.number
         if accepted:
-            done.accepted.extend(accepted)
+            done.accepted.extend(list(accepted))
         if attachment:
             done.attachment = attachment
         answer = response.SerializeToString()
@@ -224,13 +234,11 @@ class Pipeline:
         self.answers[step.number] = step.peer, answer
         if len(self.answers) > MAX_STEPS_AHEAD:
             del self.answers[next(iter(self.answers))]
-        self._free_slots.append(step.slot)
 
         began, checked, built = step.times
-        decode_tokens = store.frames.headers[step.slot][_NUM_DECODE_TOKENS]
         stats.steps += 1
-        stats.decode_tokens += decode_tokens
-        stats.prefill_tokens += step.num_tokens - decode_tokens
+        stats.decode_tokens += step.decode_tokens
+        stats.prefill_tokens += step.num_tokens - step.decode_tokens
         stats.check.add(checked - began)
         stats.frame.add(built - checked)
 

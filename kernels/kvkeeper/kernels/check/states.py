@@ -81,9 +81,10 @@ def check_pre_copies(tables: Tables, draft: Draft) -> bool:
 
 
 @jit
-def settle(tables: Tables, draft: Draft, batch: Batch, accepted: Int32s) -> bool:
+def settle(tables: Tables, draft: Draft, batch: Batch, accepted: Int32s, reordered: Int32s) -> bool:
     """Applies a worker's accepted counts, and plans the post-copies as the PREPARING phase.
 
+    `reordered` gets the counts in the step's own order.
     No step is checked while one with drafts runs, so the rows are still this batch's.
     """
     tally, requests = draft.tally[0], batch.requests[: batch.header[0].num_requests]
@@ -92,6 +93,7 @@ def settle(tables: Tables, draft: Draft, batch: Batch, accepted: Int32s) -> bool
             return False
     draft.num_moves[PREPARING] = 0
     for i, request in enumerate(requests):
+        reordered[request.source] = accepted[i]
         if request.drafts == 0:
             continue
         certain = request.first + request.tokens - request.drafts
