@@ -8,6 +8,7 @@ from array import array
 
 import pytest
 import torch
+from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 
 from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client, IndexEntry, Step
@@ -143,3 +144,13 @@ def test_only_what_every_rank_has_is_restored(keeper, dense):
         simulation.start(AsyncScheduler)
     blocks = simulation.scheduler.kv_cache_manager.block_pool.blocks
     assert [block.block_id for block in blocks if block.block_hash] == [2]
+
+
+def test_a_hash_that_was_evicted_since_the_last_output_is_not_published(setting, dense):
+    _, _, simulation = setting(dense, ["full"])
+    simulation.start(AsyncScheduler)
+    pool = simulation.scheduler.kv_cache_manager.block_pool
+    for block in pool.blocks[1:3]:
+        pool._insert_block_hash(make_block_hash_with_group_id(bytes(32), 0), block, BLOCK)
+    pool.evict_blocks({1})
+    assert simulation.scheduler.schedule().kvkeeper.publish == [IndexEntry(0, 2, BLOCK, bytes(32))]
