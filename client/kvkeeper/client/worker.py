@@ -36,7 +36,7 @@ from kvkeeper.v1.local_pb2 import Hello, Welcome
 
 
 class Worker:
-    """For one thread. Get it from `Client.worker`.
+    """For one thread, though a second may call the frames' `done`. Get it from `Client.worker`.
 
     While another worker is attached, this one stands by: it gets frames when that one has gone,
     and until then must not write to the cache's memory.
@@ -93,10 +93,15 @@ class Worker:
             while True:
                 yield self.next_frame()
                 if self._undone:
-                    raise FailedPrecondition(f"call done() on frame {self._undone[0]} first")
+                    self._demand_done()
+
+    def _demand_done(self) -> NoReturn:
+        raise FailedPrecondition(f"call done() on frame {self._undone[0]} first")
 
     def next_frame(self, timeout: float | None = None) -> Frame:
-        """May be called before the last frame is done. Report frames in order."""
+        """Without `cuda_graphs`, the last frame need not be done yet. Report frames in order."""
+        if self._undone and self._fixed is not None:
+            self._demand_done()
         if self._early:
             message = self._early.popleft()
         elif timeout is None or self._channel.is_readable(timeout):
@@ -119,6 +124,8 @@ class Worker:
         Its slots are -1, and its tables and state indices point at the null block.
         """
         check_dummy_shape(self.config, num_requests, num_tokens, seq_len)
+        if self._undone and self._fixed is not None:
+            self._demand_done()
         self._synchronize()  # Kernels may still be reading the last one.
         self._send(SIGNAL.pack(DUMMY, 0, 0) + DUMMY_SHAPE.pack(num_requests, num_tokens, seq_len))
         while True:
