@@ -101,6 +101,16 @@ def test_a_paused_request_sits_out_and_holds_nobody_up():
         assert list(batcher.schedule().step.tokens) == runs
 
 
+def test_a_paused_request_gives_up_its_blocks_when_nothing_else_can_run():
+    batcher = Batcher(toy_config(attention(4), num_blocks=7))
+    older, younger = batcher.add("a", range(12), 2), batcher.add("b", range(20, 28), 12)
+    batcher.schedule()
+    answer(batcher, [7], [7])
+    older.paused = True
+    run_to_the_end(batcher)
+    assert (younger.finished, older.finished, batcher.counts.preemptions) == (True, False, 1)
+
+
 def test_an_aborted_id_can_return_while_its_step_is_in_flight():
     batcher = Batcher(DENSE)
     aborted = batcher.add("a", [1], 9)

@@ -52,6 +52,7 @@ PAST = {
     "MAX_CONTEXT_RANKS": lambda n: config(attention(), context_parallel={"decode_ranks": n}),
     "MAX_NAME_BYTES": lambda n: config(attention(["x" * n])),
     "MAX_STATES": lambda n: config(with_states(n)),
+    "MAX_CONV_ROWS": lambda n: config(recurrent(drafts=n - 3)),
     "MAX_ARENA_BYTES": lambda _: config(attention(head_size=1 << 20), num_blocks=1 << 20),
 }
 

@@ -337,3 +337,16 @@ asyncio.run(main())
 """
     command = sys.executable, "-c", script, client.address, rig(DENSE).name
     assert subprocess.check_output(command, text=True) == "2 set()\n"
+
+
+def test_a_fixed_frame_is_not_overwritten_before_it_is_done(rig):
+    cache = rig(config(attention()), cuda_graphs=True)
+    cache.scheduler.submit(new_request("a", 1, [1]))
+    cache.scheduler.submit(Step({"a": 1}))
+    first = cache.worker.next_frame(PATIENCE)
+    for overwrite in cache.worker.next_frame, lambda: cache.worker.dummy_frame(1, 1):
+        with pytest.raises(FailedPrecondition, match="done"):
+            overwrite()
+    assert first["attn"].slot_mapping.tolist() == [16]
+    first.done()
+    assert cache.worker.next_frame(PATIENCE)["attn"].slot_mapping.tolist() == [17]

@@ -32,6 +32,7 @@ class Kind(IntEnum):
 # What a block's bytes are. Positive values stand for the attention groups' dtypes.
 ZEROS, FOREIGN = 0, -1
 UNKNOWN_TOKENS = -1
+NOBODY = -1
 
 GROUP = record(
     kind="i8",

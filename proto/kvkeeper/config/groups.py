@@ -96,6 +96,7 @@ def _check_state(state: pb.State, max_drafts: int, field: str) -> None:
     if len(state.shape) != 2:
         raise InvalidArgument(f"{field}.shape must have two axes, as it is a conv window")
     rows = state.shape[0 if state.kind == pb.STATE_KIND_CONV else 1]
+    check_limit(f"the number of rows in {field}.shape", rows, "MAX_CONV_ROWS")
     if rows <= max_drafts:
         raise InvalidArgument(
             f"{field}.shape has {rows} rows; a conv window needs kernel width - 1 + max_drafts, "

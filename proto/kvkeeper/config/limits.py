@@ -24,6 +24,7 @@ MAX_KERNEL_BLOCKS = (1 << 31) - 1
 """Block tables are int32."""
 MAX_STATES = 8
 """Per recurrent layer."""
+MAX_CONV_ROWS = 4096
 MAX_AXES = 8
 MAX_BLOCK_PIECES = 1 << 17
 """Separate runs of bytes in one block, over all views."""

@@ -5,6 +5,7 @@ Each message is a SIGNAL, (kind, value, step number), and then a payload.
 
 import struct
 
+from kvkeeper.config.limits import MAX_BATCH_TOKENS
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import InvalidArgument, KvkeeperError
 
@@ -19,6 +20,9 @@ DISMISSED = 3  # value: a status code; payload: the reason, in UTF-8
 DONE = 4  # value: how many accepted counts; payload: those as int32, then an attachment
 DUMMY = 5  # payload: DUMMY_SHAPE
 GOODBYE = 6
+
+_MOST_CONTEXT = 2**31 - 1 - MAX_BATCH_TOKENS
+"""`seq_start_loc` is int32."""
 
 DUMMY_SHAPE = struct.Struct("<III")
 """Requests, tokens and sequence length."""
@@ -35,7 +39,7 @@ def check_dummy_shape(
     for name, value, least, most in (
         ("num_requests", num_requests, 1, config.max_requests),
         ("num_tokens", num_tokens, num_requests, most_tokens),
-        ("seq_len", seq_len, 0, config.max_model_len),
+        ("seq_len", seq_len, 0, min(config.max_model_len, _MOST_CONTEXT // max(num_requests, 1))),
     ):
         if not least <= value <= most:
             raise InvalidArgument(f"a dummy frame's {name} must be {least} to {most}, not {value}")

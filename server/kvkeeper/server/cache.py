@@ -110,8 +110,10 @@ class Cache:
         with self._open():
             if self._scheduler is not None:
                 raise FailedPrecondition(f"a scheduler's stream drives cache {self.name!r}")
-            self._session = b""
+            number = self._pipeline.next_number
             self._pipeline.submit(step, peer)
+            if self._pipeline.next_number != number:  # A session's rows would now be out of date.
+                self._session = b""
 
     def end_epoch(self, session: bytes, epoch: int, reason: str) -> EpochEnded:
         with self._open():
@@ -148,6 +150,8 @@ class Cache:
             if worker in self._crew.members:
                 self._store.frames.build_dummy(worker.dummy_slot, *shape)
                 worker.peer.send(SIGNAL.pack(DUMMY_READY, worker.dummy_slot, 0))
+                if worker.peer is self._pipeline.worker:  # It is warming up, not hung.
+                    self._pipeline.worker_since = time.perf_counter()
 
     def detach(self, worker: Worker, error: KvkeeperError | None) -> None:
         """Without an error, and with no frame in its hands, a worker leaves the epoch as it is."""
@@ -162,11 +166,18 @@ class Cache:
             self._crew.resume()
 
     def enforce_deadline(self, seconds: float) -> None:
-        with self._lock:
+        def is_late() -> bool:
             pipeline = self._pipeline
-            if pipeline.signalled and time.perf_counter() - pipeline.worker_since > seconds:
-                reason = f"the worker took more than {seconds:g} s for a step"
-                self._end_epoch("worker_hung", reason)
+            return (
+                bool(pipeline.signalled) and time.perf_counter() - pipeline.worker_since > seconds
+            )
+
+        if is_late():  # Asked without the lock first, so that a busy cache delays no other's.
+            with self._lock:
+                if is_late():
+                    self._end_epoch(
+                        "worker_hung", f"the worker took more than {seconds:g} s for a step"
+                    )
 
     def _end_epoch(self, cause: str, reason: str) -> None:
         if self._pipeline.signalled and self._pipeline.worker:

@@ -33,7 +33,7 @@ def safe_tokens(
         safe[rows] = np.minimum(safe[rows], requests["first"])
         touched[rows] = True
         scanner.scan(message)
-        for field in _NAMED_WRITES:
+        for field in _NAMED_WRITES if len(tables.groups) else ():  # Else they were ignored.
             spoiled[scanner.columns.words[scanner.starts[field] :][: scanner.sizes[field]]] = True
     # A prefix hit may be on blocks that only a failed step was to fill.
     safe[tables.rows["tenant"] >= first_failed_serial] = 0

@@ -98,7 +98,7 @@ class Batcher:
                 while (
                     not (fits := self._reserve(request, work)) and self._running[-1] is not request
                 ):
-                    self._preempt_youngest()
+                    self._preempt(self._running[-1])
                     crowded = True
                 if not fits:
                     crowded = True
@@ -107,6 +107,9 @@ class Batcher:
                 left -= len(work.tokens)
         if not crowded:
             self._admit_waiting(turns, left)
+        elif not turns and (paused := [request for request in self._running if request.paused]):
+            self._preempt(paused[-1])  # Or its blocks would hold up every younger request.
+            return self.schedule(budget)
         if not self.allocator.has_news:
             return None
         self._in_flight.append(turns)
@@ -199,8 +202,8 @@ class Batcher:
             left -= len(work.tokens)
         self._waiting.extendleft(reversed(paused))
 
-    def _preempt_youngest(self) -> None:
-        request = self._running.pop()
+    def _preempt(self, request: Request) -> None:
+        self._running.remove(request)
         self._release(request)
         self._waiting.appendleft(request)
         self.counts.preemptions += 1

@@ -9,7 +9,7 @@ from kvkeeper.kernels.check.states import check_pre_copies, claim_states
 from kvkeeper.kernels.columns import Columns, Field, column
 from kvkeeper.kernels.jit import helper, jit
 from kvkeeper.kernels.spans import APPEND, Spans, add_lookup
-from kvkeeper.kernels.tables import FOREIGN, UNKNOWN_TOKENS, ZEROS, Tables
+from kvkeeper.kernels.tables import FOREIGN, NOBODY, UNKNOWN_TOKENS, ZEROS, Tables
 
 
 @jit
@@ -61,14 +61,16 @@ def _commit_blocks(tables: Tables, draft: Draft, step: Columns) -> None:
     for block in column(step, Field.ZEROED_BLOCKS):
         entry = pool[block]
         entry.written_at, entry.content, entry.state_tokens = serial, ZEROS, 0
+        entry.claimed_by = NOBODY
     sources = column(step, Field.COPY_SOURCES)
     for i, block in enumerate(column(step, Field.COPY_TARGETS)):
         entry, source = pool[block], pool[sources[i]]
         entry.written_at, entry.content = serial, source.content
-        entry.state_tokens = source.state_tokens
+        entry.claimed_by, entry.state_tokens = NOBODY, source.state_tokens
     for block in column(step, Field.WRITTEN_BLOCKS):
         entry = pool[block]
         entry.written_at, entry.content, entry.state_tokens = serial, FOREIGN, UNKNOWN_TOKENS
+        entry.claimed_by = NOBODY
     for claim in draft.claims[: draft.tally[0].claims]:
         entry = pool[claim.block]
         entry.written_at, entry.content = serial, claim.content
