@@ -14,25 +14,20 @@ from kvkeeper.integrations.vllm import step_from
 class Ours(contextlib.ExitStack):
     def __init__(self, engine):
         super().__init__()
-        self._config = engine.cache_config
         server = self.enter_context(ServerProcess("--log-level", "warning"))
         self._client = self.enter_context(Client(server.address))
+        self._client.create_cache("benchmark", engine.cache_config)
         command = [sys.executable, "-m", "benchmarks.versus.worker", server.address]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         self._worker = self.enter_context(subprocess.Popen(command, **pipes))
+        self.callback(self._client.delete_cache, "benchmark")
+        self._worker.stdout.readline()
 
     def measure(self, measure, outputs):
-        """Seconds per step, in a new cache."""
-        self._client.create_cache("benchmark", self._config)
-        self._worker.stdin.write(measure.encode())
-        self._worker.stdout.readline()
-        try:
-            with self._client.scheduler("benchmark", local=measure != "grpc") as scheduler:
-                run = self._one_ahead if measure == "worker" else self._in_turn
-                return list(run(scheduler, outputs))
-        finally:
-            self._client.delete_cache("benchmark")
-            self._worker.stdout.readline()
+        """Seconds per step."""
+        with self._client.scheduler("benchmark", local=measure != "grpc") as scheduler:
+            run = self._one_ahead if measure == "worker" else self._in_turn
+            return list(run(scheduler, outputs))
 
     def _in_turn(self, scheduler, outputs):
         for output, is_timed in outputs:
@@ -44,7 +39,7 @@ class Ours(contextlib.ExitStack):
     def _one_ahead(self, scheduler, outputs):
         running, was_timed = None, False
         for output, is_timed in outputs:
-            following = scheduler.submit(step_from(output))
+            following = scheduler.submit(step_from(output)._replace(attachment=b"wait"))
             if running:
                 self._worker.stdin.write(b".")
                 report = running.result().attachment

@@ -31,7 +31,7 @@ def _read(frame, attention, recurrent):
     return inputs
 
 
-def _serve(worker, is_ahead):
+def _serve(worker):
     groups = worker.config.groups
     attention = [group.layers[0] for group in groups if is_attention(group)]
     recurrent = [group.layers[0] for group in groups if not is_attention(group)]
@@ -39,7 +39,7 @@ def _serve(worker, is_ahead):
     for frame in worker:
         _read(frame, attention, recurrent)
         ready, accepted = now(), None
-        if is_ahead:  # The forward pass lasts until the scheduler has sent the next step.
+        if frame.attachment:  # The forward pass lasts until the scheduler has sent the next step.
             os.read(0, 1)
             time.sleep(0.002)
         if frame.total_drafts:
@@ -51,10 +51,7 @@ def _serve(worker, is_ahead):
 
 
 if __name__ == "__main__":
-    with Client(sys.argv[1]) as client:
+    with Client(sys.argv[1]) as client, client.worker("benchmark") as attached:
         gc.freeze()  # As vLLM does.
-        for line in iter(lambda: os.read(0, 64), b""):
-            with client.worker("benchmark") as attached:
-                print(flush=True)
-                _serve(attached, is_ahead=line == b"worker")
-            print(flush=True)
+        print(flush=True)
+        _serve(attached)
