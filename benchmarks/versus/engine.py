@@ -47,7 +47,7 @@ def _hybrid():
 _NGRAM = {"method": "ngram", "num_speculative_tokens": DRAFTS, "prompt_lookup_max": 2}
 _MODELS = {
     "dense": (lambda: _dense(8), {}),
-    "hybrid": (_hybrid, {"block_size": 256, "mamba_cache_mode": "align"}),
+    "hybrid": (_hybrid, {"block_size": 256}),
     "drafts": (lambda: _dense(8), {"speculative_config": _NGRAM}),
     "long": (lambda: _dense(1), {"max_model_len": 1 << 17, "max_num_seqs": 64}),
 }

@@ -10,6 +10,7 @@ from kvkeeper.config.limits import MAX_MESSAGE_BYTES, check_limit
 
 LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
+_QUIETLY = int(socket.MSG_NOSIGNAL)
 
 
 def framed(message: bytes) -> bytes:
@@ -31,7 +32,7 @@ class Channel:
         self._poller.register(connection, select.POLLIN)
 
     def send(self, message: bytes) -> None:
-        self.socket.sendall(LENGTH.pack(len(message)) + message, socket.MSG_NOSIGNAL)
+        self.socket.sendall(LENGTH.pack(len(message)) + message, _QUIETLY)
 
     def receive(self) -> bytes:
         """Raises ConnectionError once the peer has closed."""
