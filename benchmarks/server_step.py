@@ -19,27 +19,29 @@ class _Stopwatch:
         self.at = now()
 
 
-def step_time(config, steps=1500, with_moves=True):
+def step_time(config, steps=1500, check_only=False):
+    """The check is the part of a step that decides the state moves."""
     store, encoder = Store(config, open_device("cpu"), use_triton=False), StepEncoder(config, {})
     pipeline, scheduler = Pipeline(store), _Stopwatch()
     pipeline.worker = worker = _Stopwatch()
     seconds = []
     for number, step in enumerate(itertools.islice(decode_steps(config), steps), 1):
         request, _ = encoder.encode(step, number, 1)
-        moving, began = pipeline.stats.moves.total_seconds, now()
+        checking, began = pipeline.stats.check.total_seconds, now()
         pipeline.submit(Envelope.FromString(request).step, scheduler)
         if step.tokens:
-            moving = 0 if with_moves else pipeline.stats.moves.total_seconds - moving
-            seconds.append(worker.at - began - moving)
             pipeline.complete(number, b"", b"")
+            checking = pipeline.stats.check.total_seconds - checking
+            seconds.append(checking if check_only else worker.at - began)
     store.close()
     return Spread.of(seconds)
 
 
 def run(round_trip):
-    dense, floor = step_time(cache_config(256, 2048)), round_trip.median
-    hybrid = step_time(cache_config(256, 2048, 48, state_groups=3), with_moves=False)
-    deciding = hybrid.median - dense.median
+    configs = cache_config(256, 2048), cache_config(256, 2048, 48, state_groups=3)
+    dense, hybrid = map(step_time, configs)
+    without, with_states = (step_time(config, check_only=True).median for config in configs)
+    deciding, floor = with_states - without, round_trip.median
     show(
         "The server's step, 256 decodes",
         ("", "Time", "Of gRPC's round trip", "Target", ""),
@@ -52,9 +54,9 @@ def run(round_trip):
                 "25%",
                 verdict(dense.median <= floor / 4),
             ),
-            ("Hybrid, without its copies", hybrid, f"{hybrid.median / floor:.0%}"),
+            ("Hybrid, with 48 state moves", hybrid, f"{hybrid.median / floor:.0%}"),
             (
-                "Added by 36 recurrent layers",
+                "Deciding them, for 36 layers",
                 f"{deciding:.0f} µs",
                 f"{deciding / floor:.0%}",
                 "10%",

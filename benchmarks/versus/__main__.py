@@ -57,4 +57,5 @@ def main():
         draw(results, target, options.plot)
 
 
-main()
+if __name__ == "__main__":
+    main()

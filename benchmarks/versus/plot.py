@@ -11,7 +11,14 @@ def draw(results, target, path):
         rows = [result for result in reversed(results) if result["measure"] == measure]
         labels = [f"{row['workload']}, {row['requests']:,}" for row in rows]
         bars = axes.barh(labels, [row["peer_us"] / row["ours_us"] for row in rows], color="#6b9bc9")
-        axes.bar_label(bars, fmt="%.1f", padding=5, fontsize=8)
+        for bar in bars:
+            axes.annotate(
+                f"{bar.get_width():.1f}",
+                (0, bar.get_center()[1]),
+                (3, -3),
+                textcoords="offset points",
+                fontsize=8,
+            )
         goals = [target(**row) for row in rows]
         axes.scatter(goals, labels, marker="|", s=200, color="black", label="target")
         axes.set_title(_TITLES[measure])
