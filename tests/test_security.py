@@ -27,7 +27,7 @@ from tests import namespaces
 from tests.harness import Rig, attention, config, eventually, new_request
 from tests.two_hosts import TwoHosts
 
-TOKEN = secrets.token_hex(16)
+TOKEN = "0123456789abcdef" * 2
 STRANGER, GROUP = 54321, 54322
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 needs_owners = pytest.mark.skipif(not kernel_names_tcp_owners(), reason="the kernel does not tell")
