@@ -261,8 +261,6 @@ class Pipeline:
         senders = {step.peer for step in (*failed, *self._queued)}
         store.ledger.clear(first_serial)
         self._free_slots += [step.slot for step in failed]
-        for slot in self._free_slots:
-            store.frames.forget(slot)
         failed.clear()
         self._queued.clear()
         self.signalled = 0
