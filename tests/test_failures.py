@@ -238,6 +238,26 @@ def test_a_boundary_whose_block_has_gone_to_another_request_is_not_safe(rig):
     assert safe_tokens_after(states, Step({"a": 1})) == {"a": 0, "b": 4}
 
 
+def test_a_cache_without_groups_recovers_from_a_step_that_names_blocks(rig):
+    encoder = rig(config(num_blocks=0))
+    pending = encoder.scheduler.submit(new_request("a", 4, zero=[3], copies=[(1, 2)]))
+    encoder.worker.next_frame(PATIENCE)
+    encoder.worker.close()
+    with pytest.raises(EpochEnded, match="the worker failed"):
+        pending.result(PATIENCE)
+
+
+def test_a_boundary_block_that_became_anothers_copy_is_not_safe(rig):
+    cache = rig(config(recurrent()))
+    cache.run(new_request("a", 4, [1]))
+    cache.run(Step({"a": 1}, blocks={"a": [[2]]}))
+    cache.run(new_request("b", 4, [3]))
+    cache.run(Step(copies=[(3, 1)], publish=[IndexEntry(0, 1, 4, bytes(32))]))
+    cache.scheduler.submit(Step({"a": 1}))
+    cache.worker.next_frame(PATIENCE)
+    assert cache.scheduler.end_epoch("a test").safe_tokens == {"a": 0, "b": 4}
+
+
 def test_a_state_that_is_updated_in_place_starts_again(rig):
     states = rig(config(recurrent(mode=STATE_MODE_PER_REQUEST)))
     states.run(new_request("runs", 9, [1]))
@@ -491,23 +511,3 @@ def test_a_scheduler_that_reconnects_to_a_new_incarnation_is_told(proxied, clien
     with pytest.raises(FailedPrecondition, match="is a new one: its content is gone"):
         proxied.scheduler.run(Step({"a": 1}), PATIENCE)
     assert status(proxied).next_step == 1
-
-
-def test_a_cache_without_groups_recovers_from_a_step_that_names_blocks(rig):
-    encoder = rig(config(num_blocks=0))
-    pending = encoder.scheduler.submit(new_request("a", 4, zero=[3], copies=[(1, 2)]))
-    encoder.worker.next_frame(PATIENCE)
-    encoder.worker.close()
-    with pytest.raises(EpochEnded, match="the worker failed"):
-        pending.result(PATIENCE)
-
-
-def test_a_boundary_block_that_became_anothers_copy_is_not_safe(rig):
-    cache = rig(config(recurrent()))
-    cache.run(new_request("a", 4, [1]))
-    cache.run(Step({"a": 1}, blocks={"a": [[2]]}))
-    cache.run(new_request("b", 4, [3]))
-    cache.run(Step(copies=[(3, 1)], publish=[IndexEntry(0, 1, 4, bytes(32))]))
-    cache.scheduler.submit(Step({"a": 1}))
-    cache.worker.next_frame(PATIENCE)
-    assert cache.scheduler.end_epoch("a test").safe_tokens == {"a": 0, "b": 4}
