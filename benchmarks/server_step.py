@@ -9,7 +9,6 @@ from kvkeeper.kernels.footprint import bookkeeping_bytes, overhead_bytes
 from kvkeeper.server.devices import open_device
 from kvkeeper.server.pipeline import Pipeline
 from kvkeeper.server.store import Store
-from kvkeeper.v1.packed import Envelope
 
 
 class _Stopwatch:
@@ -28,7 +27,7 @@ def step_time(config, steps=1500, check_only=False):
     for number, step in enumerate(itertools.islice(decode_steps(config), steps), 1):
         request, _ = encoder.encode(step, number, 1)
         checking, began = pipeline.stats.check.total_seconds, now()
-        pipeline.submit(Envelope.FromString(request).step, scheduler)
+        pipeline.submit(request, scheduler)
         if step.tokens:
             pipeline.complete(number, b"", b"")
             checking = pipeline.stats.check.total_seconds - checking

@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 from kvkeeper.kernels.columns import Field
 from kvkeeper.server.scanner import Scanner
 from kvkeeper.v1.errors import InvalidArgument
-from kvkeeper.v1.step_pb2 import Step
+from kvkeeper.v1.step_pb2 import Step, StreamStepsRequest
+from tests.wire import as_request
 
 FIELDS = Step.DESCRIPTOR.fields
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
@@ -32,13 +33,14 @@ def encoded(number, wire_type, payload):
 
 
 def scanned(scanner, message):
+    message = as_request(message)
     scanner.scan(message)
     found = {}
     for field in FIELDS:
         index = Field[field.name.upper()]
         start, size = scanner.starts[index], scanner.sizes[index]
         if field.type == field.TYPE_SFIXED32:
-            found[field.name] = scanner.columns.words[start : start + size].tolist()
+            found[field.name] = scanner.column(index)
         else:
             found[field.name] = message[start:][:size] if field.type == field.TYPE_BYTES else size
     found["keep_order"] = bool(found["keep_order"])
@@ -125,17 +127,46 @@ def test_what_protobuf_refuses_is_refused(scanner, message):
     with pytest.raises(DecodeError):
         Step.FromString(message)
     with pytest.raises(InvalidArgument, match="not a valid"):
-        scanner.scan(message)
+        scanner.scan(as_request(message))
 
 
 def test_a_column_of_another_type_is_refused_where_protobuf_would_drop_it(scanner):
     message = encoded(ROWS, VARINT, varint(3))
     assert not Step.FromString(message).rows
     with pytest.raises(InvalidArgument):
-        scanner.scan(message)
+        scanner.scan(as_request(message))
 
 
 def test_a_large_step_leaves_nothing_behind_for_the_next(scanner):
     for step in Step(rows=range(300_000), attachment=b"x", lookahead=2), Step(zeroed_blocks=[4]):
         message = step.SerializeToString()
         assert scanned(scanner, message) == parsed(message)
+
+
+def test_a_step_in_pieces_is_merged_as_protobuf_merges_it(scanner):
+    steps = Step(number=1, rows=[1], appended_blocks=[7]), Step(number=2, rows=[2, 3])
+    unknown = encoded(99, SIZED, b"odd")
+    request = unknown.join(as_request(step.SerializeToString()) for step in steps)
+    scanner.scan(request)
+    merged = StreamStepsRequest.FromString(request).step
+    assert scanner.column(Field.ROWS) == merged.rows == [1, 2, 3]
+    assert scanner.sizes[Field.NUMBER] == merged.number == 2
+    assert scanner.columns.words[0] == 7
+
+
+@pytest.mark.parametrize(
+    ("request_", "words"),
+    [
+        (b"", "must have one"),
+        (as_request(b"") + StreamStepsRequest(join={}).SerializeToString(), "must have one"),
+        (as_request(b"\x08\x01")[:-1], "not a valid StreamStepsRequest"),
+    ],
+)
+def test_a_request_must_hold_a_whole_step(scanner, request_, words):
+    with pytest.raises(DecodeError, match=words):
+        scanner.scan(request_)
+
+
+def test_a_field_may_not_run_past_the_end_of_its_step(scanner):
+    with pytest.raises(InvalidArgument):
+        scanner.scan(as_request(encoded(ROWS, SIZED, bytes(4))[:-4]) + encoded(3, SIZED, bytes(2)))

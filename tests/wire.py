@@ -12,7 +12,7 @@ from kvkeeper.ipc.addresses import GRPC_SOCKET, LOCAL_SOCKET
 from kvkeeper.v1 import step_pb2
 from kvkeeper.v1.errors import error_for
 from kvkeeper.v1.local_pb2 import Hello
-from kvkeeper.v1.packed import Envelope
+from kvkeeper.v1.packed import sized, tags_of
 
 PATIENCE = 60
 """Seconds to wait for what must come."""
@@ -27,6 +27,11 @@ FIRST = {
     "num_tokens": [3],
 }
 """The fields of a step that admits request "a" into row 0, and runs 3 tokens."""
+
+
+def as_request(step):
+    """A StreamStepsRequest around an encoded step, which may be broken."""
+    return sized(tags_of(step_pb2.StreamStepsRequest)["step"], step)
 
 
 class Wire:
@@ -63,7 +68,7 @@ class Wire:
         self.send_encoded(step_pb2.Step(number=number, **fields).SerializeToString())
 
     def send_encoded(self, step):
-        self.write(Envelope(step=step).SerializeToString())
+        self.write(as_request(step))
 
     def receive(self):
         return step_pb2.StreamStepsResponse.FromString(self._read())

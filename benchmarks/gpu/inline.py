@@ -7,7 +7,6 @@ from kvkeeper.client.encoder import StepEncoder
 from kvkeeper.server.devices import open_device
 from kvkeeper.server.pipeline import Pipeline
 from kvkeeper.server.store import Store
-from kvkeeper.v1.packed import Envelope
 
 _NOBODY = SimpleNamespace(send=lambda message: None)
 
@@ -21,7 +20,7 @@ class InlineServer:
     def run(self, step):
         number = self._pipeline.next_number
         request, _ = self._encoder.encode(step, number, 1)
-        self._pipeline.submit(Envelope.FromString(request).step, _NOBODY)
+        self._pipeline.submit(request, _NOBODY)
         assert not self._pipeline.stats.refusals, f"step {number} was refused"
         if step.tokens:
             self._pipeline.complete(number, b"", b"")

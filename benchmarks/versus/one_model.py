@@ -1,11 +1,13 @@
 """Runs one model's workloads on both sides in turn, and writes their results as JSON."""
 
 import json
+import os
 import sys
 from collections import defaultdict
 from pathlib import Path
 
 import torch
+from vllm.distributed import cleanup_dist_env_and_memory
 
 from benchmarks.timing import Spread
 from benchmarks.versus import allocators
@@ -29,11 +31,21 @@ def _result(workload, measure, requests, ours, peer):
     }
 
 
+def _keep_apart(*workers):
+    """Else the scheduler may be woken on a worker's core, and take it for milliseconds."""
+    *others, last = sorted(os.sched_getaffinity(0))
+    for pid in workers:
+        os.sched_setaffinity(pid, [last])
+    os.sched_setaffinity(0, others or [last])
+
+
 def _run(model, seed):
     torch.set_num_threads(1)
     engine = Engine(model)
     peer = Peer(engine)
+    cleanup_dist_env_and_memory()  # Gloo's idle threads wake a thousand times a second.
     with Ours(engine) as ours:
+        _keep_apart(peer.worker_pid, ours.worker_pid)
         for workload in (each for each in WORKLOADS if each.model == model):
             print(f"{workload.name}, {workload.requests} requests", file=sys.stderr)
             our_times, peer_times = defaultdict(list), defaultdict(list)

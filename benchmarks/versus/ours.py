@@ -22,6 +22,7 @@ class Ours(contextlib.ExitStack):
         self._worker = self.enter_context(subprocess.Popen(command, **pipes))
         self.callback(self._client.delete_cache, "benchmark")
         self._worker.stdout.readline()
+        self.worker_pid = self._worker.pid
 
     def measure(self, measure, outputs):
         """Seconds per step."""

@@ -39,7 +39,9 @@ class Peer:
     def __init__(self, engine):
         self._pipe, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context("fork")
-        context.Process(target=_serve, args=(engine.runner, theirs), daemon=True).start()
+        worker = context.Process(target=_serve, args=(engine.runner, theirs), daemon=True)
+        worker.start()
+        self.worker_pid = worker.pid
         theirs.close()
         self._queue = MessageQueue(1, 1)
         self._pipe.send(self._queue.export_handle())

@@ -2,9 +2,9 @@
 
 import gc
 import os
+import select
 import struct
 import sys
-import time
 
 from benchmarks.timing import now
 from kvkeeper.client import Client
@@ -31,6 +31,16 @@ def _read(frame, attention, recurrent):
     return inputs
 
 
+def _forward_pass():
+    """Keeps the core busy until 2 ms after the scheduler has sent the next step."""
+    while not select.select([0], [], [], 0)[0]:
+        pass
+    os.read(0, 1)
+    end = now() + 0.002
+    while now() < end:
+        pass
+
+
 def _serve(worker):
     groups = worker.config.groups
     attention = [group.layers[0] for group in groups if is_attention(group)]
@@ -39,9 +49,8 @@ def _serve(worker):
     for frame in worker:
         _read(frame, attention, recurrent)
         ready, accepted = now(), None
-        if frame.attachment:  # The forward pass lasts until the scheduler has sent the next step.
-            os.read(0, 1)
-            time.sleep(0.002)
+        if frame.attachment:
+            _forward_pass()
         if frame.total_drafts:
             positions, drafts = frame.num_computed_tokens_host, frame.num_drafts_host
             accepted = accepted_count(positions.long(), drafts)

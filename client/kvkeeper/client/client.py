@@ -110,12 +110,20 @@ class Client:
         return AsyncScheduler(session)
 
     def worker(
-        self, cache: str, *, model_fingerprint: str = "", cuda_graphs: bool = False
+        self,
+        cache: str,
+        *,
+        model_fingerprint: str = "",
+        cuda_graphs: bool = False,
+        poll: float = 0.05,
     ) -> Worker:
-        """Maps the cache's memory. With `cuda_graphs`, every frame is at the same addresses."""
+        """Maps the cache's memory. With `cuda_graphs`, every frame is at the same addresses.
+
+        After each frame, the worker polls this many seconds for the next before it sleeps.
+        """
         from kvkeeper.client.worker import Worker
 
-        return Worker(self._endpoint, cache, model_fingerprint, cuda_graphs)
+        return Worker(self._endpoint, cache, model_fingerprint, cuda_graphs, poll)
 
     def close(self) -> None:
         """Close the schedulers first. Workers do not need it any more."""

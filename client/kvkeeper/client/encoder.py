@@ -1,22 +1,40 @@
 """Turns steps that name requests into columns that name rows."""
 
-from collections.abc import Iterable, Mapping
-from itertools import chain, repeat
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from itertools import repeat
+from operator import index
 
 from kvkeeper.client.step import Step
 from kvkeeper.config.limits import HASH_BYTES
 from kvkeeper.ipc.channel import check_message_size
+from kvkeeper.v1 import step_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import InvalidArgument, ResourceExhausted
-from kvkeeper.v1.packed import Envelope, PackedStep, pack
+from kvkeeper.v1.packed import pack, sized, tags_of, varint
 
 Undo = list[tuple[str, int | None]]
 """Each id whose row a step has changed, with the row that it had."""
 
+_STEP = tags_of(step_pb2.StreamStepsRequest)["step"]
+_TAGS = tags_of(step_pb2.Step)
+
 # From here on, a step's fields are empty in most steps.
-_FIRST_RARE = Step._fields.index("drafts")
-_RARE_DEFAULTS = Step()[_FIRST_RARE:-1]
+_RARE = slice(Step._fields.index("drafts"), -1)
+_RARE_DEFAULTS = Step()[_RARE]
+
+
+def _column(name: str, source: str, values: Collection[int]) -> bytes:
+    """`source` is the field of `Step` that an error names."""
+    return sized(_TAGS[name], pack(source, values))
+
+
+def _count(name: str, value: int) -> bytes:
+    try:
+        if 0 <= (count := index(value)) < 1 << 32:
+            return _TAGS[name] + varint(count)
+    except TypeError:
+        pass
+    raise InvalidArgument(f"{name}: {value!r} is not a 32-bit count")
 
 
 class StepEncoder:
@@ -44,45 +62,53 @@ class StepEncoder:
     def encode(self, step: Step, number: int, epoch: int) -> tuple[bytes, Undo]:
         """Returns a StreamStepsRequest. If it raises, no row has changed."""
         changes: Undo = []
-        message = PackedStep(number=number, epoch=epoch)
+        tokens = step.tokens
+        fields = [_TAGS["number"], varint(number), _TAGS["epoch"], varint(epoch)]
         try:
-            if step.release or step.admit:
-                self._change_rows(step, message, changes)
+            if step.release:
+                fields.append(self._release(step.release, changes))
+            if step.admit:
+                fields += self._admit(step.admit, changes)
             if step.blocks:
-                self._add_blocks(step, message)
-            if (batch := list(step.tokens)) != self._batch:
-                self._batch, self._batch_rows = batch, self._rows_of("tokens", batch)
-            message.rows = self._batch_rows
-            if (counts := list(step.tokens.values())).count(1) != len(counts):
-                message.num_tokens = pack("tokens", counts)
-            if step[_FIRST_RARE:-1] != _RARE_DEFAULTS:
-                self._add_rare_fields(step, message)
-            if step.attachment:
-                message.attachment = step.attachment
-            request: bytes = Envelope(step=message.SerializeToString()).SerializeToString()
+                fields += self._append(step)
+            if (batch := list(tokens)) != self._batch or changes:
+                self._batch, self._batch_rows = batch, self._rows_of("rows", "tokens", batch)
+            fields.append(self._batch_rows)
+            if (counts := list(tokens.values())).count(1) != len(counts):
+                fields.append(_column("num_tokens", "tokens", counts))
+            if step[_RARE] != _RARE_DEFAULTS:
+                fields += self._rare_fields(step)
+            if attachment := step.attachment:
+                if not isinstance(attachment, bytes):
+                    raise InvalidArgument(f"attachment: give bytes, not {type(attachment)}")
+                fields += _TAGS["attachment"], varint(len(attachment)), attachment
+            request = sized(_STEP, b"".join(fields))
             check_message_size(len(request))
         except BaseException:
             self.undo(changes)
             raise
         return request, changes
 
-    def _rows_of(self, field: str, ids: Iterable[str]) -> bytes:
+    def _rows_of(self, name: str, source: str, ids: Collection[str]) -> bytes:
         try:
-            return pack(field, list(map(self.rows.__getitem__, ids)))
+            return _column(name, source, list(map(self.rows.__getitem__, ids)))
         except KeyError as error:
-            raise InvalidArgument(f"request {error}: {field}: unknown request; admit it") from None
+            raise InvalidArgument(f"request {error}: {source}: unknown request; admit it") from None
 
-    def _change_rows(self, step: Step, message: Any, changes: Undo) -> None:
-        rows, free, released = self.rows, self._free, []
-        self._batch, self._batch_rows = [], b""
-        if isinstance(step.release, str):
+    def _release(self, ids: Collection[str], changes: Undo) -> bytes:
+        if isinstance(ids, str):
             raise InvalidArgument("release: give a collection of ids, not one string")
-        for id_ in step.release:
+        rows, released = self.rows, []
+        for id_ in ids:
             if (row := rows.pop(id_, None)) is not None:
                 changes.append((id_, row))
                 released.append(row)
-        free += released
-        for id_ in step.admit:
+        self._free += released
+        return _column("released_rows", "release", released)
+
+    def _admit(self, admit: Mapping[str, int], changes: Undo) -> list[bytes]:
+        rows, free, tag = self.rows, self._free, _TAGS["admitted_ids"]
+        for id_ in admit:
             if id_ not in rows:
                 if not free:
                     raise ResourceExhausted(
@@ -90,72 +116,77 @@ class StepEncoder:
                     )
                 rows[id_] = free.pop()
                 changes.append((id_, None))
-        message.released_rows = pack("release", released)
-        if step.admit:
-            try:
-                message.admitted_ids.extend(step.admit)
-            except (TypeError, ValueError) as error:
-                raise InvalidArgument(f"admit: every id must be valid text ({error})") from None
-            message.admitted_rows = self._rows_of("admit", step.admit)
-            message.admitted_positions = pack("admit", step.admit.values())
+        try:
+            fields = [sized(tag, text) for text in map(str.encode, admit)]
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"admit: every id must be valid text ({error})") from None
+        fields.append(self._rows_of("admitted_rows", "admit", admit))
+        fields.append(_column("admitted_positions", "admit", admit.values()))
+        return fields
 
-    def _add_blocks(self, step: Step, message: Any) -> None:
-        groups = self._num_groups
+    def _append(self, step: Step) -> tuple[bytes, ...]:
+        groups, counts = self._num_groups, []
+        blocks: list[int] = []
         for id_, lists in step.blocks.items():
             if len(lists) != groups:
                 raise InvalidArgument(
                     f"request {id_!r}: blocks: {len(lists)} lists for {groups} groups"
                 )
-        all_lists = list(chain.from_iterable(step.blocks.values()))
-        message.appended_rows = self._rows_of("blocks", step.blocks)
-        try:
-            message.appended_counts = pack("blocks", list(map(len, all_lists)))
-        except TypeError:
-            raise InvalidArgument("blocks: give each request one list per group") from None
-        message.appended_blocks = pack("blocks", list(chain.from_iterable(all_lists)))
+            try:
+                for of_group in lists:
+                    counts.append(len(of_group))
+                    blocks.extend(of_group)
+            except TypeError:
+                raise InvalidArgument("blocks: give each request one list per group") from None
+        return (
+            self._rows_of("appended_rows", "blocks", step.blocks),
+            _column("appended_counts", "blocks", counts),
+            _column("appended_blocks", "blocks", blocks),
+        )
 
     def _per_request(
-        self, field: str, step: Step, values: Mapping[str, int], default: int
-    ) -> bytes:
+        self, source: str, step: Step, values: Mapping[str, int], default: int
+    ) -> Collection[int]:
         if list(values) == self._batch:
-            return pack(field, values.values())
+            return values.values()
         if strangers := values.keys() - step.tokens.keys():
-            raise InvalidArgument(f"request {min(strangers)!r}: {field}: it is not in tokens")
-        return pack(field, list(map(values.get, self._batch, repeat(default))))
+            raise InvalidArgument(f"request {min(strangers)!r}: {source}: it is not in tokens")
+        return list(map(values.get, self._batch, repeat(default)))
 
-    def _add_rare_fields(self, step: Step, message: Any) -> None:
+    def _rare_fields(self, step: Step) -> Iterator[bytes]:
         if step.drafts:
-            message.num_drafts = self._per_request("drafts", step, step.drafts, 0)
+            yield _column("num_drafts", "drafts", self._per_request("drafts", step, step.drafts, 0))
         if step.positions:
-            message.positions = self._per_request("positions", step, step.positions, -1)
+            positions = self._per_request("positions", step, step.positions, -1)
+            yield _column("positions", "positions", positions)
         if step.keep_order:
-            message.keep_order = True
-        for field in ("lookahead", "padded_tokens", "padded_requests"):
-            if value := getattr(step, field):
-                try:
-                    setattr(message, field, value)
-                except (TypeError, ValueError):
-                    raise InvalidArgument(f"{field}: {value!r} is not a 32-bit count") from None
+            yield _count("keep_order", 1)
+        if step.lookahead:
+            yield _count("lookahead", step.lookahead)
         if step.writes:
-            message.written_blocks = pack("writes", step.writes)
+            yield _column("written_blocks", "writes", step.writes)
         if step.zero:
-            message.zeroed_blocks = pack("zero", step.zero)
+            yield _column("zeroed_blocks", "zero", step.zero)
         if step.copies:
             sources, targets = zip(*step.copies, strict=True)
-            message.copy_sources = pack("copies", sources)
-            message.copy_targets = pack("copies", targets)
+            yield _column("copy_sources", "copies", sources)
+            yield _column("copy_targets", "copies", targets)
         if step.embeddings:
-            ids, positions, lengths = zip(*step.embeddings, strict=True)
-            message.embedding_rows = self._rows_of("embeddings", ids)
-            message.embedding_positions = pack("embeddings", positions)
-            message.embedding_lengths = pack("embeddings", lengths)
+            ids, starts, lengths = zip(*step.embeddings, strict=True)
+            yield self._rows_of("embedding_rows", "embeddings", ids)
+            yield _column("embedding_positions", "embeddings", starts)
+            yield _column("embedding_lengths", "embeddings", lengths)
+        if step.padded_tokens:
+            yield _count("padded_tokens", step.padded_tokens)
+        if step.padded_requests:
+            yield _count("padded_requests", step.padded_requests)
         if step.split_points:
-            message.split_points = pack("split_points", step.split_points)
+            yield _column("split_points", "split_points", step.split_points)
         if step.publish:
             groups, blocks, tokens, hashes = zip(*step.publish, strict=True)
             if set(map(len, hashes)) != {HASH_BYTES}:
                 raise InvalidArgument(f"publish: every hash must have {HASH_BYTES} bytes")
-            message.published_groups = pack("publish", groups)
-            message.published_blocks = pack("publish", blocks)
-            message.published_tokens = pack("publish", tokens)
-            message.published_hashes = b"".join(hashes)
+            yield _column("published_groups", "publish", groups)
+            yield _column("published_blocks", "publish", blocks)
+            yield _column("published_tokens", "publish", tokens)
+            yield sized(_TAGS["published_hashes"], b"".join(hashes))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvkeeper.ipc.frame_layout import COMMON, HEADER_FIELDS, FrameLayout
-from kvkeeper.ipc.metadata import Arrays, Metadata, header_value
+from kvkeeper.ipc.metadata import SHAPE, Arrays, Metadata, header_value
 from kvkeeper.ipc.signals import DONE, SIGNAL
 from kvkeeper.kernels.backends import backend_of
 from kvkeeper.v1.config_pb2 import CacheConfig
@@ -91,6 +91,13 @@ class Frame(Batch):
     def parts(self) -> list[Batch]:
         """The micro-batches, or the frame itself if the batch stays whole."""
         return self._parts[: self._num_parts] or [self]
+
+    def _begin(self, number: int, attachment: bytes) -> None:
+        self.number, self.attachment = number, attachment
+        for batch in self, *self._parts:
+            if (shape := SHAPE.unpack_from(batch._header)) != batch._shape:
+                for metadata in batch, *batch.groups:
+                    metadata._reshape(shape)
 
     def done(self, accepted: Tensor | Sequence[int] | None = None, attachment: bytes = b"") -> None:
         """Reports the step once the current CUDA stream has finished it, and does not wait further.

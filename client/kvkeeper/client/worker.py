@@ -42,7 +42,9 @@ class Worker:
     and until then must not write to the cache's memory.
     """
 
-    def __init__(self, endpoint: Endpoint, cache: str, fingerprint: str, cuda_graphs: bool) -> None:
+    def __init__(
+        self, endpoint: Endpoint, cache: str, fingerprint: str, cuda_graphs: bool, poll: float
+    ) -> None:
         request = AttachWorkerRequest(cache=cache, model_fingerprint=fingerprint)
         with endpoint.errors():
             attached = endpoint.caches.AttachWorker(request)
@@ -84,6 +86,7 @@ class Worker:
         ]
         self._early: deque[bytes] = deque()  # Frames that came while a dummy was awaited.
         self._undone: deque[int] = deque()
+        self._poll, self._poll_left = poll, 0.0  # Only a frame renews it: a standby never polls.
         self._end: Callable[[], KvkeeperError] = partial(Unavailable, "the server is gone")
         """Makes what every call raises once the connection is over."""
 
@@ -102,18 +105,32 @@ class Worker:
         """Without `cuda_graphs`, the last frame need not be done yet. Report frames in order."""
         if self._undone and self._fixed is not None:
             self._demand_done()
-        if self._early:
-            message = self._early.popleft()
-        elif timeout is None or self._channel.is_readable(timeout):
-            message = self._receive()
-        else:
-            raise DeadlineExceeded(f"no frame has come in {timeout:g} s")
+        message = self._early.popleft() if self._early else self._wait(timeout)
         kind, slot, number = SIGNAL.unpack_from(message)
         if kind != READY:
             self._fail(message)
-        frame: Frame = self._frames[slot]
-        frame.number, frame.attachment = number, message[SIGNAL.size :]
         self._undone.append(number)
+        self._poll_left = self._poll
+        return self._take(slot, number, message[SIGNAL.size :])
+
+    def _wait(self, timeout: float | None) -> bytes:
+        channel, left, polling = self._channel, timeout, self._poll_left
+        if timeout is not None:
+            polling = min(polling, timeout)
+            left = timeout - polling
+        self._poll_left -= polling
+        try:
+            if (message := channel.poll(polling)) is not None:
+                return message
+            if channel.is_readable(left):
+                return channel.receive()
+        except OSError:
+            raise self._end() from None
+        raise DeadlineExceeded(f"no frame has come in {timeout:g} s")
+
+    def _take(self, slot: int, number: int, attachment: bytes) -> Frame:
+        frame = self._frames[slot]
+        frame._begin(number, attachment)
         if self._fixed is not None:
             self._fixed.copy_(self._sources[slot])
         return frame
@@ -132,9 +149,7 @@ class Worker:
             message = self._receive()
             kind, slot, _ = SIGNAL.unpack_from(message)
             if kind == DUMMY_READY:
-                if self._fixed is not None:
-                    self._fixed.copy_(self._sources[slot])
-                return self._frames[int(slot)]
+                return self._take(slot, 0, b"")
             if kind != READY:
                 self._fail(message)
             self._early.append(message)

@@ -1,12 +1,14 @@
-"""Copies and fills at raw addresses, for compiled code."""
+"""Copies, fills and prefetches at raw addresses, for compiled code."""
 
 from collections.abc import Callable
 from typing import Any, cast
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 from kvkeeper.kernels.jit import helper
 
@@ -48,6 +50,20 @@ def _stream_lines(builder: Any, to: Any, origin: Any, nbytes: Any) -> None:
         store = builder.store(builder.load(source, align=1), target, align=_LINE_BYTES)
         store.set_metadata("nontemporal", uncached)
     builder.fence("seq_cst")  # Else other cores could see later stores before these.
+
+
+@_instruction
+def _prefetch(builder: Any, to: Any, _origin: Any, _nbytes: Any) -> None:
+    flag = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [to, flag(0), flag(3), flag(1)])  # To read, into every level, as data.
+
+
+@helper
+def prefetch(array: NDArray[Any], index: int) -> None:
+    """Starts to load an element, without waiting for it. Any index is safe."""
+    _prefetch(np.int64(array.ctypes.data) + index * array.itemsize, 0, 0)  # type: ignore[arg-type]
 
 
 @helper

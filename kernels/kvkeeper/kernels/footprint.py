@@ -1,7 +1,7 @@
 """The memory that a cache takes beside its arena, known before any of it is allocated."""
 
 from kvkeeper.config.limits import check_limit
-from kvkeeper.ipc.frame_layout import SLOTS
+from kvkeeper.ipc.frame_layout import SLOTS, STEP_SLOTS
 from kvkeeper.kernels.backends import frame_layout, span_capacity
 from kvkeeper.kernels.batch import EMBEDDING_RUN, REQUEST
 from kvkeeper.kernels.check.draft import CLAIM, DRAFT_ROW, PHASES
@@ -25,7 +25,7 @@ def bookkeeping_bytes(config: CacheConfig) -> int:
     row = ROW.itemsize + DRAFT_ROW.itemsize + 2 * CELL.itemsize * len(config.groups)
     request = REQUEST.itemsize + CELL.itemsize * len(config.groups)
     batch = config.max_requests * request + config.max_batch_tokens * EMBEDDING_RUN.itemsize
-    block = BLOCK.itemsize + CLAIM.itemsize + PHASES * MOVE_COLUMNS * MOVE.itemsize
+    block = BLOCK.itemsize + CLAIM.itemsize + STEP_SLOTS * PHASES * MOVE_COLUMNS * MOVE.itemsize
     return (
         config.max_requests * row
         + (SLOTS + 1) * batch

@@ -1,16 +1,19 @@
 """Messages on a Unix stream socket, each after its length."""
 
 import contextlib
+import ctypes
 import os
 import select
 import socket
 import struct
+import time
 
 from kvkeeper.config.limits import MAX_MESSAGE_BYTES, check_limit
 
 LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
-_QUIETLY = int(socket.MSG_NOSIGNAL)
+_QUIETLY, _AT_ONCE = int(socket.MSG_NOSIGNAL), int(socket.MSG_DONTWAIT)
+_yield_core = ctypes.CDLL(None).sched_yield  # os.sched_yield keeps the GIL in older Pythons.
 
 
 def framed(message: bytes) -> bytes:
@@ -34,11 +37,11 @@ class Channel:
     def send(self, message: bytes) -> None:
         self.socket.sendall(LENGTH.pack(len(message)) + message, _QUIETLY)
 
-    def receive(self) -> bytes:
-        """Raises ConnectionError once the peer has closed."""
+    def receive(self, flags: int = 0) -> bytes:
+        """Raises ConnectionError once the peer has closed. `flags` are for a message's start."""
         buffer = self._buffer
         if not buffer:
-            data = self.socket.recv(_READ_BYTES)
+            data = self.socket.recv(_READ_BYTES, flags)
             if len(data) >= 4 and LENGTH.unpack_from(data)[0] == len(data) - 4:
                 return data[4:]
             buffer += data
@@ -53,6 +56,18 @@ class Channel:
             if not (data := self.socket.recv(_READ_BYTES)):
                 raise ConnectionError("the peer has closed the socket")
             buffer += data
+
+    def poll(self, seconds: float) -> bytes | None:
+        """Receives without sleeping, which spares a wake-up. Others that want the core get it."""
+        deadline = 0.0
+        while True:
+            try:
+                return self.receive(_AT_ONCE)
+            except BlockingIOError:
+                deadline = deadline or time.monotonic() + seconds
+                if time.monotonic() >= deadline:
+                    return None
+                _yield_core()
 
     def is_readable(self, timeout: float | None) -> bool:
         """Waits for the start of a message, or for the end of the connection."""

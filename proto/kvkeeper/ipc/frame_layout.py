@@ -24,7 +24,7 @@ ALIGNMENT = 128
 COMMON = -1
 """The group of the arrays that all groups share."""
 
-HEADER_FIELDS = (
+SHAPE_FIELDS = (
     "num_requests",
     "num_tokens",
     "padded_requests",
@@ -33,16 +33,15 @@ HEADER_FIELDS = (
     "num_decode_tokens",
     "num_drafts",
     "max_query_len",
-    "max_seq_len",
     "max_decode_query_len",
-    "max_decode_seq_len",
     "max_prefill_query_len",
-    "max_prefill_seq_len",
     "num_embeddings",
     "num_parts",
     "first_request",
     "first_token",
 )
+"""These stay the same while the same requests decode."""
+HEADER_FIELDS = *SHAPE_FIELDS, "max_seq_len", "max_decode_seq_len", "max_prefill_seq_len"
 HEADER = np.dtype([(name, np.int32) for name in HEADER_FIELDS], align=True)
 
 

@@ -7,11 +7,12 @@ it is valid until the frame is reported done.
 from __future__ import annotations
 
 import copy
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from kvkeeper.ipc.frame_layout import HEADER_FIELDS
+from kvkeeper.ipc.frame_layout import HEADER_FIELDS, SHAPE_FIELDS
 from kvkeeper.v1.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -19,7 +20,10 @@ if TYPE_CHECKING:
 
     from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
+T = TypeVar("T")
+
 _MOST_VIEWS = 1024
+SHAPE = struct.Struct(f"{len(SHAPE_FIELDS)}i")
 
 
 class Views(dict[Any, "Tensor"]):
@@ -46,16 +50,36 @@ class Arrays(dict[str, Views]):
         return views
 
 
+class per_shape(Generic[T]):
+    """A property that only the batch's shape decides. It is a plain attribute while that lasts."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, metadata: Metadata | None, _: type) -> T:
+        if metadata is None:
+            return self  # type: ignore[return-value]
+        value = self._read(metadata)
+        setattr(metadata, self._name, value)
+        metadata._kept.append(self._name)
+        return value
+
+
 def header_value(field: str) -> Any:
     """A property for a field of the header."""
     index = HEADER_FIELDS.index(field)
+    if field in SHAPE_FIELDS:
+        return per_shape(lambda self: self._shape[index])
     return property(lambda self: self._header[index])
 
 
 def leading(array: str, field: str, more: int = 0) -> Any:
     """A property for as many rows of an array as a field of the header says."""
-    index = HEADER_FIELDS.index(field)
-    return property(lambda self: self._arrays[array][self._header[index] + more])
+    index = SHAPE_FIELDS.index(field)
+    return per_shape(lambda self: self._arrays[array][self._shape[index] + more])
 
 
 @dataclass(frozen=True)
@@ -82,6 +106,9 @@ class Metadata:
         self.config = config
         self._header = header
         self._arrays = arrays
+        self._shape: tuple[int, ...] = ()
+        self._kept: list[str] = []
+        """The `per_shape` attributes that have been read."""
 
     num_requests: int = header_value("num_requests")
     num_tokens: int = header_value("num_tokens")
@@ -129,11 +156,11 @@ class Metadata:
     """`hidden[embedding_targets] = embeddings[embedding_sources]` places multimodal embeddings."""
     embedding_targets: Tensor = leading("embedding_targets", "num_embeddings")
 
-    @property
+    @per_shape
     def num_prefills(self) -> int:
         return self.num_requests - self.num_decodes
 
-    @property
+    @per_shape
     def num_prefill_tokens(self) -> int:
         return self.num_tokens - self.num_decode_tokens
 
@@ -191,7 +218,13 @@ class Metadata:
     def _with_header(self, header: memoryview) -> Self:
         other = copy.copy(self)
         other._header = header
+        other._reshape(SHAPE.unpack_from(header))
         return other
+
+    def _reshape(self, shape: tuple[int, ...]) -> None:
+        for name in self._kept:
+            delattr(self, name)
+        self._shape, self._kept = shape, []
 
 
 class GroupMetadata(Metadata):

@@ -1,42 +1,45 @@
-"""Twins of the step messages that are the same on the wire, and cheaper in Python.
+"""Protobuf's encoding, for the two messages that every step sends.
 
-A packed `repeated sfixed32` is encoded exactly like `bytes` of little-endian int32, and a nested
-message exactly like `bytes` of its encoding. So a column can be set without a call per element,
-and a step passed on without being parsed.
+A packed `repeated sfixed32` is a little-endian array after its tag and length, and a message is its
+fields end to end. Joining those bytes spares a call per element, and a trip into the library, whose
+code has left the caches since the last step.
 """
 
 import struct
 from collections.abc import Collection
-from typing import Any
 
-from google.protobuf import descriptor_pool, message_factory
-from google.protobuf.descriptor import Descriptor
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from google.protobuf.message import Message
 
-from kvkeeper.v1 import step_pb2
 from kvkeeper.v1.errors import InvalidArgument
 
-
-def _twin(original: Descriptor, as_bytes: FieldDescriptorProto.Type.ValueType) -> Any:
-    file = FileDescriptorProto(name=f"{original.name}.proto", syntax="proto3")
-    message = file.message_type.add()
-    original.CopyToProto(message)
-    for field in message.field:
-        if field.type == as_bytes:
-            field.type, field.label = field.TYPE_BYTES, field.LABEL_OPTIONAL
-            field.ClearField("type_name")
-    twin = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
-    return message_factory.GetMessageClass(twin.message_types_by_name[original.name])
+VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
+"""The wire types."""
 
 
-PackedStep = _twin(step_pb2.Step.DESCRIPTOR, FieldDescriptorProto.TYPE_SFIXED32)
-"""For writing only: other encoders may send a column in pieces."""
+def varint(value: int) -> bytes:
+    if value < 0x80:
+        return value.to_bytes()
+    if value < 0x4000:
+        return (value >> 7 << 8 | 0x80 | value & 0x7F).to_bytes(2, "little")
+    return (0x80 | value & 0x7F).to_bytes() + varint(value >> 7)
 
-Envelope = _twin(step_pb2.StreamStepsRequest.DESCRIPTOR, FieldDescriptorProto.TYPE_MESSAGE)
+
+def tags_of(message: type[Message]) -> dict[str, bytes]:
+    """What precedes each field, by name. The message has no single fixed-width number."""
+    tags = {}
+    for field in message.DESCRIPTOR.fields:
+        is_number = field.type in (field.TYPE_UINT32, field.TYPE_UINT64, field.TYPE_BOOL)
+        tags[field.name] = varint(field.number << 3 | (VARINT if is_number else SIZED))
+    return tags
+
+
+def sized(tag: bytes, payload: bytes) -> bytes:
+    """A field of bytes, text, a column or a message."""
+    return tag + varint(len(payload)) + payload
 
 
 def pack(field: str, values: Collection[int]) -> bytes:
-    """A column as `PackedStep` takes it. `field` names it in an error."""
+    """A column's payload. `field` names it in an error."""
     try:
         return struct.pack(f"<{len(values)}i", *values)
     except struct.error as error:

@@ -74,7 +74,7 @@ class Cache:
                         session=session,
                         next_step=pipeline.next_number,
                         max_steps_ahead=MAX_STEPS_AHEAD,
-                        rows=self._store.ledger.ids,
+                        rows=self._store.ledger.roster.ids,
                     )
             time.sleep(0.001)
 
@@ -101,17 +101,17 @@ class Cache:
                     return
             time.sleep(0.01)
 
-    def submit(self, step: bytes, peer: Peer) -> None:
+    def submit(self, request: bytes, peer: Peer) -> None:
         with self._lock:
             if peer is self._scheduler:
-                self._pipeline.submit(step, peer)
+                self._pipeline.submit(request, peer)
 
-    def submit_without_session(self, step: bytes, peer: Peer) -> None:
+    def submit_without_session(self, request: bytes, peer: Peer) -> None:
         with self._open():
             if self._scheduler is not None:
                 raise FailedPrecondition(f"a scheduler's stream drives cache {self.name!r}")
             number = self._pipeline.next_number
-            self._pipeline.submit(step, peer)
+            self._pipeline.submit(request, peer)
             if self._pipeline.next_number != number:  # A session's rows would now be out of date.
                 self._session = b""
 
@@ -207,7 +207,7 @@ class Cache:
             header=self.header,
             device=self._store.memory.placement.device,
             memory_bytes=self.memory_bytes,
-            live_requests=len(self._store.ledger.ids),
+            live_requests=len(self._store.ledger.roster.ids),
             blocks_in_use=occupancy.in_use,
             blocks_indexed=occupancy.indexed,
             occupancy=occupancy.picture,
@@ -220,7 +220,7 @@ class Cache:
 
     @property
     def prefix_hit_tokens(self) -> int:
-        return self._store.ledger.prefix_hit_tokens
+        return self._store.ledger.roster.prefix_hit_tokens
 
     def live_requests(self) -> list[cache_pb2.LiveRequest]:
         with self._open():

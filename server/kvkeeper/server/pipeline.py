@@ -17,10 +17,12 @@ from kvkeeper.server.stats import Stats
 from kvkeeper.server.store import Store
 from kvkeeper.v1.cache_pb2 import Header
 from kvkeeper.v1.errors import Aborted, FailedPrecondition, InvalidArgument, KvkeeperError
-from kvkeeper.v1.step_pb2 import EpochEnded, StepRefused, StepWaiting, StreamStepsResponse
+from kvkeeper.v1.packed import sized, tags_of, varint
+from kvkeeper.v1.step_pb2 import EpochEnded, StepDone, StepRefused, StepWaiting, StreamStepsResponse
 
 logger = logging.getLogger(__name__)
 
+_RESPONSE, _DONE = tags_of(StreamStepsResponse), tags_of(StepDone)
 _NUMBER, _EPOCH = Field.NUMBER.value, Field.EPOCH.value
 _ATTACHMENT, _PUBLISHED = Field.ATTACHMENT.value, Field.PUBLISHED_BLOCKS.value
 _NUM_TOKENS, _NUM_DECODE_TOKENS, _NUM_DRAFTS = map(
@@ -46,7 +48,7 @@ class _Step:
 
 class Pipeline:
     def __init__(self, store: Store) -> None:
-        self.header = Header(incarnation=secrets.randbits(64) or 1, epoch=1)
+        self.header = Header(incarnation=secrets.randbits(64) or 1)
         self.stats = Stats()
         self.next_number = 1
         self.worker: Peer | None = None
@@ -59,11 +61,15 @@ class Pipeline:
         self.answers: dict[int, tuple[Peer, bytes]] = {}
         """To the last steps done, and where each went, for a scheduler whose stream broke."""
         self._store = store
-        self._epoch = 1
+        self._enter_epoch(1)
         self._queued: deque[_Step] = deque()
         self._accepted: deque[_Step] = deque()
         # A stack: the slot just freed is the one that the CPU's caches hold.
         self._free_slots = list(reversed(range(STEP_SLOTS)))
+
+    def _enter_epoch(self, epoch: int) -> None:
+        self._epoch = self.header.epoch = epoch
+        self._encoded_header = StreamStepsResponse(header=self.header).SerializeToString()
 
     def __len__(self) -> int:
         return len(self._queued) + len(self._accepted)
@@ -181,7 +187,7 @@ class Pipeline:
                 self.worker_since = perf_counter()
             self.signalled += 1
         else:
-            self._answer(self._retire(), (), b"")
+            self._answer(self._retire(), b"", b"")
         return True
 
     def _move(self, phases: Sequence[Moves]) -> None:
@@ -198,7 +204,7 @@ class Pipeline:
         if len(attachment) > MAX_ATTACHMENT_BYTES:
             check_limit("the attachment's size", len(attachment), "MAX_ATTACHMENT_BYTES")
         step = self._accepted[0]
-        accepted: Sequence[int] = ()
+        accepted = b""
         if step.has_drafts or counts:
             accepted, moves = self._store.ledger.settle(step.slot, counts)
             if moves:
@@ -209,7 +215,7 @@ class Pipeline:
         self.stats.worker.add(self.worker_since - since)
         # The worker is idle until its next frame, so that goes before the answer.
         self.advance(may_answer=False)
-        self._answer(step, accepted if step.has_drafts else (), attachment)
+        self._answer(step, accepted if step.has_drafts else b"", attachment)
         self.advance()
 
     def _retire(self) -> _Step:
@@ -217,30 +223,28 @@ class Pipeline:
         self._free_slots.append(step.slot)
         return step
 
-    def _answer(self, step: _Step, accepted: Sequence[int], attachment: bytes) -> None:
+    def _answer(self, step: _Step, accepted: bytes, attachment: bytes) -> None:
         store, stats = self._store, self.stats
         if step.publishes and (untrue := store.index.publish(step.message, step.serial)):
             stats.untrue_entries += untrue
             logger.warning("step %d published %d states that it does not hold", step.number, untrue)
-        response = StreamStepsResponse(header=self.header)
-        done = response.done
-        done.number = step.number
-        if accepted:
-            done.accepted.extend(list(accepted))
-        if attachment:
-            done.attachment = attachment
-        answer = response.SerializeToString()
-        step.peer.send(answer)
-        self.answers[step.number] = step.peer, answer
-        if len(self.answers) > MAX_STEPS_AHEAD:
-            del self.answers[next(iter(self.answers))]
-
         began, checked, built = step.times
         stats.steps += 1
         stats.decode_tokens += step.decode_tokens
         stats.prefill_tokens += step.num_tokens - step.decode_tokens
         stats.check.add(checked - began)
         stats.frame.add(built - checked)
+
+        done = _DONE["number"] + varint(step.number)
+        if accepted:
+            done += sized(_DONE["accepted"], accepted)
+        if attachment:
+            done += sized(_DONE["attachment"], attachment)
+        answer = self._encoded_header + sized(_RESPONSE["done"], done)
+        step.peer.send(answer)
+        self.answers[step.number] = step.peer, answer
+        if len(self.answers) > MAX_STEPS_AHEAD:
+            del self.answers[next(iter(self.answers))]
 
     def drop_queued(self, reason: str) -> None:
         """Refuses the steps that have not been checked yet."""
@@ -264,7 +268,7 @@ class Pipeline:
         failed.clear()
         self._queued.clear()
         self.signalled = 0
-        self._epoch = self.header.epoch = self._epoch + 1
+        self._enter_epoch(self._epoch + 1)
         return EpochEnded(reason=reason, next_step=self.next_number, safe_tokens=safe), senders
 
     def _tell_waiting(self) -> None:

@@ -34,21 +34,21 @@ def safe_tokens(
         touched[rows] = True
         scanner.scan(message)
         for field in _NAMED_WRITES if len(tables.groups) else ():  # Else they were ignored.
-            spoiled[scanner.columns.words[scanner.starts[field] :][: scanner.sizes[field]]] = True
+            spoiled[scanner.column(field)] = True
     # A prefix hit may be on blocks that only a failed step was to fill.
     safe[tables.rows["tenant"] >= first_failed_serial] = 0
 
     state_groups = np.flatnonzero(tables.groups["kind"] != Kind.ATTENTION).tolist()
     indexed = index.indexed()
-    for row in ledger.ids if state_groups else ():
+    for row in ledger.roster.ids if state_groups else ():
         if touched[row] or not all(_is_at_rest(ledger, row, group) for group in state_groups):
             boundaries = (_boundaries(ledger, index, indexed, row, group) for group in state_groups)
             safe[row] = max((b for b in set.intersection(*boundaries) if b <= safe[row]), default=0)
-    for row in ledger.ids if spoiled.any() else ():
+    for row in ledger.roster.ids if spoiled.any() else ():
         groups = range(len(tables.groups))
         if any(spoiled[_needed_blocks(ledger, row, group, safe[row])].any() for group in groups):
             safe[row] = 0
-    return {id_: int(safe[row]) for row, id_ in ledger.ids.items()}
+    return {id_: int(safe[row]) for row, id_ in ledger.roster.ids.items()}
 
 
 def _needed_blocks(ledger: Ledger, row: int, group: int, tokens: int) -> Int32s:

@@ -104,7 +104,8 @@ class Services:
 
     def RunStep(self, request: step_pb2.RunStepRequest) -> step_pb2.RunStepResponse:
         cache, peer = self._registry.get(request.cache), QueuePeer()
-        cache.submit_without_session(request.step.SerializeToString(), peer)
+        streamed = step_pb2.StreamStepsRequest(step=request.step)
+        cache.submit_without_session(streamed.SerializeToString(), peer)
         response = step_pb2.StreamStepsResponse.FromString(next(iter(peer)))
         peer.close()
         match response.WhichOneof("response"):

@@ -9,7 +9,6 @@ from kvkeeper.server.cache import Cache
 from kvkeeper.server.peers import Peer, SocketPeer, hang_up
 from kvkeeper.server.registry import Registry
 from kvkeeper.v1.errors import InvalidArgument, KvkeeperError, Unavailable
-from kvkeeper.v1.packed import Envelope
 from kvkeeper.v1.step_pb2 import Join
 
 
@@ -19,14 +18,10 @@ def serve_scheduler(registry: Registry, join: Join, requests: Iterator[bytes], p
     try:
         cache = registry.get(join.cache)
         cache.join(join, peer)
-        parse, submit = Envelope.FromString, cache.submit
         for request in requests:
-            envelope = parse(request)
-            if not (step := envelope.step) and not envelope.HasField("step"):
-                raise InvalidArgument("step: every request after the first must have one")
-            submit(step, peer)
-    except DecodeError:
-        hang_up(peer, InvalidArgument("a request is not a valid StreamStepsRequest"))
+            cache.submit(request, peer)
+    except DecodeError as error:
+        hang_up(peer, InvalidArgument(str(error)))
     except KvkeeperError as error:
         hang_up(peer, error)
     finally:

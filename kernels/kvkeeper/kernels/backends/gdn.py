@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from kvkeeper.ipc.frame_layout import Array
+from kvkeeper.ipc.metadata import per_shape
 from kvkeeper.kernels.backends.base import Backend, Piece
 from kvkeeper.kernels.backends.state import StateMetadata, state_pieces
 from kvkeeper.kernels.batch import Batch
@@ -22,35 +23,35 @@ class GdnMetadata(StateMetadata):
     its state at the accepted count. Those rows and their tokens lead the batch.
     """
 
-    @property
+    @per_shape
     def num_spec_rows(self) -> int:
         return self._decode_rows if self.config.max_drafts else 0
 
-    @property
+    @per_shape
     def num_spec_tokens(self) -> int:
         return self.num_decode_tokens if self.config.max_drafts else 0
 
-    @property
+    @per_shape
     def spec_query_start_loc(self) -> Tensor:
         return self._arrays["query_start_loc"][self.num_spec_rows + 1]
 
-    @property
+    @per_shape
     def spec_state_indices(self) -> Tensor:
         return self._arrays["state_indices"][self.num_spec_rows]
 
-    @property
+    @per_shape
     def non_spec_query_start_loc(self) -> Tensor:
         if self.config.max_drafts:
             return self._arrays["prefill_query_start_loc"][self.num_prefills + 1]
         return self.query_start_loc
 
-    @property
+    @per_shape
     def non_spec_state_indices(self) -> Tensor:
         if self.config.max_drafts:
             return self._arrays["running_indices"][self._prefill_rows]
         return self.running_indices
 
-    @property
+    @per_shape
     def chunk_offsets(self) -> Tensor:
         """[prefills + 1]: each prefill's first chunk."""
         return self._arrays["chunk_offsets"][self.num_prefills + 1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from kvkeeper.ipc.frame_layout import Array
+from kvkeeper.ipc.metadata import per_shape
 from kvkeeper.kernels.backends.base import Backend, Piece
 from kvkeeper.kernels.backends.state import StateMetadata, state_pieces
 from kvkeeper.kernels.batch import Batch
@@ -20,16 +21,16 @@ if TYPE_CHECKING:
 class Mamba2Metadata(StateMetadata):
     """The chunk tables count from the first prefill, and from its first token."""
 
-    @property
+    @per_shape
     def decode_state_indices(self) -> Tensor:
         """[decodes, 1 + max_drafts], padded as `decodes` is."""
         return self._arrays["state_indices"][self._decode_rows]
 
-    @property
+    @per_shape
     def prefill_state_indices(self) -> Tensor:
         return self._arrays["running_indices"][self._prefill_rows]
 
-    @property
+    @per_shape
     def has_initial_states(self) -> Tensor:
         """[prefills]"""
         return self._arrays["has_initial_state"][self._prefill_rows]
@@ -47,7 +48,7 @@ class Mamba2Metadata(StateMetadata):
         """Each chunk's prefill."""
         return self._arrays["seq_idx"][self.num_chunks]
 
-    @property
+    @per_shape
     def last_chunk_indices(self) -> Tensor:
         return self._arrays["last_chunk_indices"][self.num_prefills]
 

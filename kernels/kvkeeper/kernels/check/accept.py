@@ -1,7 +1,12 @@
 """Runs every check of a step, then commits it."""
 
 from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.check.blocks import check_named_blocks, claim_attention, claimant
+from kvkeeper.kernels.check.blocks import (
+    check_named_blocks,
+    claim_attention,
+    claimant,
+    prefetch_blocks,
+)
 from kvkeeper.kernels.check.draft import Draft
 from kvkeeper.kernels.check.rows import append_blocks, check_lengths, release_and_admit
 from kvkeeper.kernels.check.schedule import place_embeddings, schedule, shape_batch
@@ -19,12 +24,16 @@ def check(tables: Tables, draft: Draft, step: Columns, batch: Batch) -> bool:
     tally.serial += 1
     tally.rows = tally.claims = 0
     draft.num_moves[:] = 0
-    return (
+    if not (
         check_lengths(tables, draft, step)
         and release_and_admit(tables, draft, step)
         and append_blocks(tables, draft, step)
         and schedule(tables, draft, step, batch)
-        and shape_batch(tables, draft, step, batch)
+    ):
+        return False
+    prefetch_blocks(tables, draft, step, batch)
+    return (
+        shape_batch(tables, draft, step, batch)
         and place_embeddings(tables, draft, step, batch)
         and check_named_blocks(tables, draft, step)
         and claim_attention(tables, draft, step, batch)
@@ -78,9 +87,10 @@ def _commit_blocks(tables: Tables, draft: Draft, step: Columns) -> None:
 
 
 @jit
-def commit(tables: Tables, draft: Draft, step: Columns, batch: Batch, spans: Spans) -> None:
-    """Applies the step that `check` has just passed, and starts its spans."""
+def commit(tables: Tables, draft: Draft, step: Columns, batch: Batch, spans: Spans) -> int:
+    """Applies the step that `check` has just passed, and starts its spans. Counts its moves."""
     spans.used[0] = 0
     _commit_rows(tables, draft, step, batch, spans)
     if len(tables.groups):
         _commit_blocks(tables, draft, step)
+    return draft.num_moves.sum()  # type: ignore[no-any-return]

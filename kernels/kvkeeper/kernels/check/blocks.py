@@ -17,6 +17,7 @@ from kvkeeper.kernels.check.draft import (
     within,
 )
 from kvkeeper.kernels.columns import Columns, Field, column, size
+from kvkeeper.kernels.cpu_bytes import prefetch
 from kvkeeper.kernels.jit import helper, quotient
 from kvkeeper.kernels.tables import ZEROS, Kind, Tables
 
@@ -96,6 +97,26 @@ def has_blocks(tally: np.record, row: int, cell: np.record, needed: int) -> bool
     if cell.length < needed:
         return refuse(tally, Fault.TOO_FEW_BLOCKS, Field.APPENDED_BLOCKS, row, cell.length, needed)
     return True
+
+
+@helper
+def prefetch_blocks(tables: Tables, draft: Draft, step: Columns, batch: Batch) -> None:
+    """Each request's block is two cache misses away. Taken one by one, they dominate the check."""
+    requests = batch.requests[: batch.header[0].num_requests]
+    appended = column(step, Field.APPENDED_BLOCKS)
+    for index, group in enumerate(tables.groups):
+        if group.kind != Kind.ATTENTION:
+            for request in requests:
+                prefetch(tables.pool, draft.cells[request.row, index].state_block)
+            continue
+        for request in requests:
+            at = quotient(request.first, group.span)
+            prefetch(tables.block_ids, group.table_start + request.row * group.width + at)
+        for request in requests:
+            cell, at = draft.cells[request.row, index], quotient(request.first, group.span)
+            if at < cell.length:
+                block = block_at(tables.block_ids, appended, group, request.row, cell, at)
+                prefetch(tables.pool, block)
 
 
 @helper

@@ -74,6 +74,10 @@ class Draft(NamedTuple):
     num_moves: Int64s  # [PHASES]
 
 
+def new_moves(tables: Tables) -> Int32s:
+    return np.zeros((PHASES, len(tables.pool), MOVE_COLUMNS), MOVE)
+
+
 def new_draft(tables: Tables) -> Draft:
     num_rows, num_blocks = len(tables.rows), len(tables.pool)
     return Draft(
@@ -82,7 +86,7 @@ def new_draft(tables: Tables) -> Draft:
         cells=np.zeros(tables.cells.shape, CELL),
         touched=np.zeros(num_rows, np.int32),
         claims=np.zeros(num_blocks, CLAIM),
-        moves=np.zeros((PHASES, num_blocks, MOVE_COLUMNS), MOVE),
+        moves=new_moves(tables),
         num_moves=np.zeros(PHASES, np.int64),
     )
 

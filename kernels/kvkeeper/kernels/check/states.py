@@ -81,7 +81,9 @@ def check_pre_copies(tables: Tables, draft: Draft) -> bool:
 
 
 @jit
-def settle(tables: Tables, draft: Draft, batch: Batch, accepted: Int32s, reordered: Int32s) -> bool:
+def settle(
+    tables: Tables, draft: Draft, batch: Batch, accepted: memoryview, reordered: Int32s
+) -> bool:
     """Applies a worker's accepted counts, and plans the post-copies as the PREPARING phase.
 
     `reordered` gets the counts in the step's own order.
