@@ -1,5 +1,7 @@
 """The allocator's decisions. test_recurrence.py runs them through a server and checks the bytes."""
 
+import itertools
+import random
 import struct
 import subprocess
 import sys
@@ -8,6 +10,7 @@ from hashlib import sha256
 import pytest
 
 from kvkeeper.client.allocator import Allocator
+from kvkeeper.client.allocator.pool import BlockPool
 from kvkeeper.client.step import IndexEntry, StepResult
 from kvkeeper.v1 import config_pb2 as pb
 from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument
@@ -92,6 +95,34 @@ def test_eviction_takes_blank_blocks_then_the_tail_of_the_least_recently_used():
     assert hit(allocator, text(9)) == 8
     remember(allocator, text(12, 200))
     assert [hit(allocator, text(9, start)) for start in (0, 100)] == [8, 4]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_pool_evicts_in_the_order_of_last_release(seed):
+    rng, pool = random.Random(seed), BlockPool(9, 1)
+    held, idle, hashes = [], [], itertools.count()
+    for _ in range(2000):
+        action = rng.choices(["take", "share", "release", "recover"], [1, 9, 9, 0.2])[0]
+        if action == "take" and pool.num_free:
+            is_full = len({*held, *idle}) == 8
+            (block,) = pool.take(1)
+            assert block == idle.pop(0) if is_full else block not in held + idle
+            pool.record([IndexEntry(0, block, 4, next(hashes).to_bytes(32))])
+            held.append(block)
+        elif action == "share" and (held or idle):
+            held.append(rng.choice(held + idle))
+            pool.share(held[-1:])
+            idle = [block for block in idle if block not in held]
+        elif action == "release" and held:
+            for block in [held.pop(rng.randrange(len(held))) for _ in range(min(2, len(held)))]:
+                pool.give_back([block])
+                if block not in held:
+                    idle = [*(other for other in idle if other != block), block]
+        elif action == "recover":
+            idle = [block for block in idle if rng.random() < 0.7]
+            pool.replace_entries([pool.entry(block) for block in held + idle])
+        assert pool.num_free == 8 - len(set(held))
+    assert len(pool._idle) <= 2 * 9
 
 
 def test_a_turn_that_does_not_fit_changes_nothing():

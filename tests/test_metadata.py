@@ -1,5 +1,8 @@
 """What a frame holds, in the form that its consumers take."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -160,3 +163,31 @@ def test_late_padding_must_hold_the_batch_and_fit_the_cache(rig):
         for sizes in (1, 3), (9, 4), (1, 257):
             with pytest.raises(InvalidArgument, match="must be from"):
                 frame.padded(*sizes)
+
+
+def test_a_reused_frame_follows_each_batch_whether_its_shape_changes_or_not(rig):
+    cache, seen, frames = rig(config(attention(), micro_batching={"parts": 2})), [], set()
+    cache.run(batch({"a": (0, 3), "b": (0, 5)}))
+    for tokens in {"a": 1, "b": 1}, {"a": 1, "b": 1}, {"a": 2}, {"a": 1, "b": 1}:
+        with cache.step(Step(tokens, split_points=[1])) as frame:
+            frames.add(id(frame))
+            layer, last = frame["attn"], frame.parts[-1]
+            seen.append((layer.max_seq_len, len(layer.block_table), frame.positions.tolist()))
+            assert last.num_decodes == len(tokens) - 1
+            assert frame.padded(4, 6)["attn"].slot_mapping.tolist()[2:] == [-1] * 4
+            assert len(layer.slot_mapping) == 2
+    assert seen == [(6, 2, [3, 5]), (7, 2, [4, 6]), (7, 1, [5, 6]), (8, 2, [7, 7])]
+    assert len(frames) == 1
+
+
+def test_closing_a_worker_lets_go_of_its_frames_without_a_collection(rig):
+    cache = rig(config(attention()))
+    with cache.step(new_request("a", 3, [1])) as frame:
+        views = [weakref.ref(frame.positions), weakref.ref(frame["attn"].block_table)]
+    gc.disable()
+    try:
+        del frame
+        cache.worker.close()
+        assert [view() for view in views] == [None, None]
+    finally:
+        gc.enable()

@@ -27,6 +27,7 @@ from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import (
     DeadlineExceeded,
     FailedPrecondition,
+    InvalidArgument,
     KvkeeperError,
     NotFound,
     Unavailable,
@@ -45,6 +46,8 @@ class Worker:
     def __init__(
         self, endpoint: Endpoint, cache: str, fingerprint: str, cuda_graphs: bool, poll: float
     ) -> None:
+        if not poll >= 0:
+            raise InvalidArgument(f"poll must be 0 seconds or more, not {poll}")
         request = AttachWorkerRequest(cache=cache, model_fingerprint=fingerprint)
         with endpoint.errors():
             attached = endpoint.caches.AttachWorker(request)

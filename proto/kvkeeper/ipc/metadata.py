@@ -31,11 +31,16 @@ class Views(dict[Any, "Tensor"]):
 
     def __init__(self, whole: Tensor) -> None:
         self.whole = whole
+        self._row_shape, self._strides = tuple(whole.shape[1:]), whole.stride()
+        self._offset = int(whole.storage_offset())
 
     def __missing__(self, rows: int | tuple[int, int]) -> Tensor:
         if len(self) >= _MOST_VIEWS:
             self.clear()
-        view = self[rows] = self.whole[slice(*rows) if isinstance(rows, tuple) else slice(rows)]
+        start, stop = rows if isinstance(rows, tuple) else (0, rows)
+        # Slicing takes a longer way through torch.
+        shape, offset = (stop - start, *self._row_shape), self._offset + start * self._strides[0]
+        view = self[rows] = self.whole.as_strided(shape, self._strides, offset)
         return view
 
 
