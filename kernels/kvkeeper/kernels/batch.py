@@ -6,11 +6,11 @@ import numpy as np
 
 from kvkeeper.ipc.frame_layout import HEADER
 from kvkeeper.kernels.jit import helper, jit
-from kvkeeper.kernels.tables import CELL, Int32s, Int64s, Records, Tables, record
+from kvkeeper.kernels.tables import CELL, Int32s, Int64s, Records, Tables, copy_cell, record
 
 REQUEST = record(
     tenant="i8",  # as in ROW; 0 in a dummy batch
-    row="i4",
+    row="u4",  # Numba tests every signed index for counting from the end
     source="i4",  # index in the step's own order...
     source_token="i4",  # ...and that of its first token
     start="i4",  # index of its first token in the batch
@@ -131,7 +131,7 @@ def cut_part(whole: Batch, index: int, part: Batch) -> None:
             piece.tokens -= before + after
             piece.drafts = min(max(request.drafts - after, 0), piece.tokens)
             for group in range(whole.cells.shape[1]):
-                part.cells[count, group] = whole.cells[i, group]
+                copy_cell(part.cells[count, group], whole.cells[i, group])
             count += 1
     summarize(part, count, min(max(header.num_decodes - first_request, 0), count))
     own = part.header[0]

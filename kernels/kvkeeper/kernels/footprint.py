@@ -25,7 +25,7 @@ def bookkeeping_bytes(config: CacheConfig) -> int:
     row = ROW.itemsize + DRAFT_ROW.itemsize + 2 * CELL.itemsize * len(config.groups)
     request = REQUEST.itemsize + CELL.itemsize * len(config.groups)
     batch = config.max_requests * request + config.max_batch_tokens * EMBEDDING_RUN.itemsize
-    block = BLOCK.itemsize + CLAIM.itemsize + STEP_SLOTS * PHASES * MOVE_COLUMNS * MOVE.itemsize
+    block = BLOCK.itemsize + 8 + CLAIM.itemsize + STEP_SLOTS * PHASES * MOVE_COLUMNS * MOVE.itemsize
     return (
         config.max_requests * row
         + (SLOTS + 1) * batch

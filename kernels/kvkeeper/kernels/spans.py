@@ -49,7 +49,7 @@ def new_spans(capacity: int) -> Spans:
 @helper
 def add_ramp(spans: Spans, op: int, target: int, count: int, start: int, step: int) -> None:
     if count > 0:
-        span = spans.items[spans.used[0]]
+        span = spans.items[np.uint64(spans.used[0])]
         spans.used[0] += 1
         span.op, span.target, span.count, span.start, span.step = op, target, count, start, step
 
@@ -69,7 +69,7 @@ def add_lookup(
 ) -> None:
     """Adds a span that reads a row. `cell` is that row's CELL for the group."""
     if count > 0:
-        span = spans.items[spans.used[0]]
+        span = spans.items[np.uint64(spans.used[0])]
         spans.used[0] += 1
         span.op, span.target, span.count, span.start = op, target, count, start
         span.group, span.row, span.kept, span.fresh = group, row, cell.kept, cell.fresh

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvkeeper.config.geometry import block_span, cp_world, kernel_split, row_width
+from kvkeeper.kernels.jit import helper
 from kvkeeper.v1 import config_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -57,12 +58,11 @@ CELL = record(  # one group's part of a row
     state_block="i4",  # the entry there, to spare most steps a look at the row; 0 if not known
     accepted="i4",
 )
-BLOCK = record(
+BLOCK = record(  # 32 bytes, so that each lies within one cache line
     written_at="i8",  # serial of the last accepted step that writes it
     claim="i8",  # scratch of the check: the last serial that claimed it, and the claimant
     claimed_by="i4",  # row * groups + group of the last request that an accepted step had write it
     state_tokens="i4",  # tokens whose recurrent state it holds
-    prepared_at="i8",  # scratch: twice the last serial that zeroed it, plus 1 if copied to
     content="i1",
 )
 
@@ -86,12 +86,25 @@ class Tables(NamedTuple):
     prefill_threshold: int
 
 
+@helper
+def copy_cell(target: np.record, source: np.record) -> None:
+    """Numba assigns a whole record byte by byte."""
+    target.length, target.kept, target.fresh = source.length, source.kept, source.fresh
+    target.state_column, target.state_block = source.state_column, source.state_block
+    target.accepted = source.accepted
+
+
 def kind_of(group: Group) -> Kind:
     return Kind(group.recurrent.mode) if group.HasField("recurrent") else Kind.ATTENTION
 
 
 def table_entries(config: CacheConfig) -> int:
     return config.max_requests * sum(row_width(config, group) for group in config.groups)
+
+
+def _aligned_zeros(count: int, dtype: np.dtype[np.void]) -> Records:
+    room = np.zeros((count + 1) * dtype.itemsize, np.uint8)
+    return np.frombuffer(room.data, dtype, count, -room.ctypes.data % dtype.itemsize)
 
 
 def new_tables(config: CacheConfig) -> Tables:
@@ -117,7 +130,7 @@ def new_tables(config: CacheConfig) -> Tables:
         rows=np.zeros(config.max_requests, ROW),
         cells=np.zeros((config.max_requests, len(groups)), CELL),
         block_ids=np.zeros(table_start, np.int32),
-        pool=np.zeros(config.num_blocks, BLOCK),
+        pool=_aligned_zeros(config.num_blocks, BLOCK),
         graph_sizes=np.array(config.graph_sizes, np.int64),
         max_batch_tokens=config.max_batch_tokens,
         max_model_len=config.max_model_len,

@@ -14,7 +14,7 @@ from kvkeeper.kernels.check.states import check_pre_copies, claim_states
 from kvkeeper.kernels.columns import Columns, Field, column
 from kvkeeper.kernels.jit import helper, jit
 from kvkeeper.kernels.spans import APPEND, Spans, add_lookup
-from kvkeeper.kernels.tables import FOREIGN, NOBODY, UNKNOWN_TOKENS, ZEROS, Tables
+from kvkeeper.kernels.tables import FOREIGN, NOBODY, UNKNOWN_TOKENS, ZEROS, Tables, copy_cell
 
 
 @jit
@@ -47,6 +47,7 @@ def _commit_rows(tables: Tables, draft: Draft, step: Columns, batch: Batch, span
     appended = column(step, Field.APPENDED_BLOCKS)
     for row in draft.touched[: draft.tally[0].rows]:
         own = draft.rows[row]
+        place = own.index
         tables.rows[row].tenant, tables.rows[row].computed = own.tenant, own.computed
         for index, group in enumerate(tables.groups):
             cell = draft.cells[row, index]
@@ -56,10 +57,10 @@ def _commit_rows(tables: Tables, draft: Draft, step: Columns, batch: Batch, span
                 for i in range(count):
                     tables.block_ids[end + i] = appended[cell.fresh + i]
                 add_lookup(spans, APPEND, 0, count, 0, index, row, cell, 0, 0)
-            tables.cells[row, index] = cell
+            copy_cell(tables.cells[row, index], cell)
             tables.cells[row, index].kept = cell.length
-            if own.index >= 0:
-                batch.cells[own.index, index] = cell
+            if place >= 0:
+                copy_cell(batch.cells[place, index], cell)
                 tables.cells[row, index].accepted = 1
 
 

@@ -28,7 +28,7 @@ _CLAIMANTS = MAX_REQUESTS * MAX_GROUPS
 @helper
 def check_named_blocks(tables: Tables, draft: Draft, step: Columns) -> bool:
     """Checks the ids, and plans the zeroing and the copies."""
-    tally, pool = draft.tally[0], tables.pool
+    tally, pool, prepared_at = draft.tally[0], tables.pool, draft.prepared_at
     for field, low, high in (
         (Field.PUBLISHED_GROUPS, 0, len(tables.groups) - 1),
         (Field.PUBLISHED_TOKENS, 1, tables.max_model_len),
@@ -53,17 +53,17 @@ def check_named_blocks(tables: Tables, draft: Draft, step: Columns) -> bool:
 
     zeroed, copied = 2 * tally.serial, 2 * tally.serial + 1
     for block in column(step, Field.ZEROED_BLOCKS):
-        if pool[block].prepared_at != zeroed:
-            pool[block].prepared_at = zeroed
+        if prepared_at[block] != zeroed:
+            prepared_at[block] = zeroed
             add_move(draft, ZEROING, WHOLE_BLOCK, NO_SOURCE, NO_SOURCE, block, 0)
     sources = column(step, Field.COPY_SOURCES)
     for i, block in enumerate(column(step, Field.COPY_TARGETS)):
-        if pool[block].prepared_at == copied:
+        if prepared_at[block] == copied:
             return refuse(tally, Fault.COPIED_TWICE, Field.COPY_TARGETS, NO_ROW, block, 0)
-        pool[block].prepared_at = copied
+        prepared_at[block] = copied
         add_move(draft, COPYING, WHOLE_BLOCK, sources[i], sources[i], block, 0)
     for block in sources:
-        if pool[block].prepared_at == copied:
+        if prepared_at[block] == copied:
             return refuse(tally, Fault.COPY_CHAIN, Field.COPY_SOURCES, NO_ROW, block, 0)
     return True
 
@@ -137,9 +137,9 @@ def claim_attention(tables: Tables, draft: Draft, step: Columns, batch: Batch) -
                 if not claim(tables, draft, block, row, index, 0):
                     return False
                 # Another dtype's bytes may read as NaN, which no mask hides.
-                entry = tables.pool[block]
+                entry = tables.pool[np.uint32(block)]
                 foreign = entry.content != group.content and entry.content != ZEROS
                 unused = at * group.span >= request.first
-                if foreign and unused and entry.prepared_at < 2 * tally.serial:
+                if foreign and unused and draft.prepared_at[block] < 2 * tally.serial:
                     add_move(draft, PREPARING, WHOLE_BLOCK, NO_SOURCE, NO_SOURCE, block, 0)
     return True

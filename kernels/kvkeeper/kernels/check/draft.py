@@ -4,11 +4,12 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvkeeper.kernels.columns import Field
 from kvkeeper.kernels.jit import helper
 from kvkeeper.kernels.moves import MOVE, MOVE_COLUMNS, SET, SHIFT, SOURCE, TARGET, TEMPORAL_SOURCE
-from kvkeeper.kernels.tables import CELL, Int32s, Int64s, Records, Tables, record
+from kvkeeper.kernels.tables import CELL, Int32s, Int64s, Records, Tables, copy_cell, record
 
 
 class Fault(IntEnum):
@@ -51,7 +52,7 @@ DRAFT_ROW = record(
     embedded_to="i4",
     appended="b1",
 )
-CLAIM = record(block="i4", content="i4", state_tokens="i4")  # as in BLOCK, once written
+CLAIM = record(block="u4", content="i4", state_tokens="i4")  # as in BLOCK, once written
 TALLY = record(
     serial="i8",  # counts checks, refused ones too
     rows="i8",
@@ -68,7 +69,8 @@ class Draft(NamedTuple):
     tally: Records  # [1] TALLY
     rows: Records  # [max_requests] DRAFT_ROW
     cells: Records  # [max_requests, groups] CELL
-    touched: Int32s  # the rows in use
+    touched: NDArray[np.uint32]  # the rows in use
+    prepared_at: Int64s  # [num_blocks] twice the last serial that zeroed it, plus 1 if copied to
     claims: Records  # [num_blocks] CLAIM, for the blocks that requests write
     moves: Int32s  # [PHASES, num_blocks, 5]
     num_moves: Int64s  # [PHASES]
@@ -84,7 +86,8 @@ def new_draft(tables: Tables) -> Draft:
         tally=np.zeros(1, TALLY),
         rows=np.zeros(num_rows, DRAFT_ROW),
         cells=np.zeros(tables.cells.shape, CELL),
-        touched=np.zeros(num_rows, np.int32),
+        touched=np.zeros(num_rows, np.uint32),
+        prepared_at=np.zeros(num_blocks, np.int64),
         claims=np.zeros(num_blocks, CLAIM),
         moves=new_moves(tables),
         num_moves=np.zeros(PHASES, np.int64),
@@ -118,8 +121,8 @@ def touch(tables: Tables, draft: Draft, row: int, field: Field, must_be_live: bo
         own.serial, own.index, own.embedded_to, own.appended = tally.serial, -1, 0, False
         own.tenant, own.computed = tables.rows[row].tenant, tables.rows[row].computed
         for group in range(len(tables.groups)):
-            draft.cells[row, group] = tables.cells[row, group]
-        draft.touched[tally.rows] = row
+            copy_cell(draft.cells[row, group], tables.cells[row, group])
+        draft.touched[np.uint32(tally.rows)] = row
         tally.rows += 1
     if must_be_live and own.tenant == 0:
         return refuse(tally, Fault.FREE_ROW, field, NO_ROW, row, 0)

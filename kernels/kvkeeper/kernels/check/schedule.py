@@ -1,5 +1,7 @@
 """The part of a step that makes the batch: which tokens run, in what order, padded how far."""
 
+import numpy as np
+
 from kvkeeper.kernels.batch import Batch, choose_cuts, pad, summarize
 from kvkeeper.kernels.check.draft import NO_ROW, Draft, Fault, refuse, touch, within
 from kvkeeper.kernels.columns import Columns, Field, column, size
@@ -60,7 +62,7 @@ def schedule(tables: Tables, draft: Draft, step: Columns, batch: Batch) -> bool:
 
     next_decode, next_prefill, source_token = 0, num_decodes, 0
     for i, row in enumerate(rows):
-        own = draft.rows[row]
+        own = draft.rows[np.uint32(row)]
         tokens = all_tokens[i] if len(all_tokens) else 1
         drafts = all_drafts[i] if len(all_drafts) else 0
         if next_decode < num_decodes and _is_decode(own.computed, tokens, drafts):

@@ -5,7 +5,6 @@ that many rows into the conv window there, and that many columns on for the temp
 A move brings it to a column's start. docs/recurrent-state.md has the contract with the kernels.
 """
 
-import numpy as np
 
 from kvkeeper.kernels.batch import Batch
 from kvkeeper.kernels.check.blocks import claim, claimant, has_blocks
@@ -38,7 +37,7 @@ def claim_states(tables: Tables, draft: Draft, step: Columns, batch: Batch) -> b
         for i in range(header.num_requests):
             request = batch.requests[i]
             row, drafts, seq_len = request.row, request.drafts, request.first + request.tokens
-            cell = draft.cells[np.uint32(row), index]
+            cell = draft.cells[row, index]
             running = quotient(seq_len - 1, block_size) if is_aligned else 0
             if not has_blocks(tally, row, cell, running + 1 + tables.max_drafts):
                 return False
