@@ -23,6 +23,7 @@ from kvkeeper.v1.step_pb2 import EpochEnded, Join, Joined, OpenSessionResponse, 
 logger = logging.getLogger(__name__)
 
 _FENCED = "another scheduler has taken over the cache"
+_STUCK_SECONDS = 2
 
 
 class Cache:
@@ -198,6 +199,9 @@ class Cache:
     # Everyone
 
     def describe(self) -> cache_pb2.Cache:
+        """Never older than an answer that the caller has had, unless the cache is stuck."""
+        if self._lock.acquire(timeout=_STUCK_SECONDS):  # Whoever sent it may still be at work.
+            self._lock.release()
         return cache_pb2.Cache(name=self.name, config=self.config, status=self.status())
 
     def status(self) -> cache_pb2.CacheStatus:

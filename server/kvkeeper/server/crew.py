@@ -41,15 +41,14 @@ class Crew:
         welcome = Welcome(lease=worker.lease)
         welcome.MergeFrom(memory.placement)
         fd = lease.grant(memory.host, worker.lease)
-        self.members.append(worker)  # First, as a status is read without the lock.
         try:
             peer.channel.send_with_fds(welcome.SerializeToString(), [fd, *memory.device_fds])
         except BaseException:
-            self.members.pop()
             os.close(fd)
             raise
         memory.close_lease(fd, worker.lease, peer.channel.socket)
         self._store.frames.forget(slot)
+        self.members.append(worker)
         self.resume()
         return worker
 
