@@ -1,5 +1,6 @@
 """What a frame holds, in the form that its consumers take."""
 
+import copy
 import gc
 import weakref
 
@@ -175,7 +176,7 @@ def test_a_reused_frame_follows_each_batch_whether_its_shape_changes_or_not(rig)
             seen.append((layer.max_seq_len, len(layer.block_table), frame.positions.tolist()))
             assert last.num_decodes == len(tokens) - 1
             assert frame.padded(4, 6)["attn"].slot_mapping.tolist()[2:] == [-1] * 4
-            assert len(layer.slot_mapping) == 2
+            assert len(layer.slot_mapping) == len(copy.copy(frame).token_order) == 2
     assert seen == [(6, 2, [3, 5]), (7, 2, [4, 6]), (7, 1, [5, 6]), (8, 2, [7, 7])]
     assert len(frames) == 1
 

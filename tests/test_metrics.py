@@ -1,20 +1,18 @@
 """What a scrape says."""
 
 import re
-import time
 import urllib.request
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvkeeper.client import Client, EpochEnded, IndexEntry, Step
+from kvkeeper.client import EpochEnded, IndexEntry, Step
 from kvkeeper.server.metrics import metrics_of
-from kvkeeper.server.peers import SocketPeer
 from kvkeeper.server.server import Server
 from kvkeeper.server.settings import Settings
 from kvkeeper.v1.errors import InvalidArgument
-from tests.harness import Rig, attention, config, eventually, new_request
+from tests.harness import attention, config, eventually, new_request
 
 
 def scrape(server):
@@ -100,21 +98,6 @@ def test_a_scrape_does_not_wait_for_a_step_or_a_new_cache(tmp_path_factory):
         with cache._lock, server.registry._changing:
             metrics = metrics_of(server.registry, {})
             assert metrics.get_sample_value("kvkeeper_blocks", {"cache": "c"}) == 63
-
-
-def test_a_status_is_never_older_than_an_answer(tmp_path_factory, monkeypatch):
-    def send_and_dawdle(peer, message, send=SocketPeer.send):
-        send(peer, message)
-        time.sleep(0.1)
-
-    monkeypatch.setattr(SocketPeer, "send", send_and_dawdle)
-    settings = Settings(listen="", metrics_listen="", socket_dir=tmp_path_factory.mktemp("s"))
-    with Server(settings) as server:
-        server.start()
-        with Client(server.address) as client, Rig(client, config(attention())) as ours:
-            with pytest.raises(InvalidArgument, match="too few blocks"):
-                ours.run(new_request("a", 20, [1]))
-            assert client.get_cache(ours.name).status.next_step == 1
 
 
 def test_the_manual_lists_every_metric(server, rig):

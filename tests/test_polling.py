@@ -37,14 +37,14 @@ def test_polling_can_be_turned_off(rig, polls_while_waiting):
 
 def test_a_polling_worker_hears_that_its_cache_is_gone(client):
     client.create_cache("polled", config(attention()))
-    with client.scheduler("polled") as scheduler, client.worker("polled", poll=math.inf) as worker:
+    with client.scheduler("polled") as scheduler, client.worker("polled", poll=3600) as worker:
         scheduler.submit(new_request("a", 3, [1]))
         worker.next_frame().done()
         client.delete_cache("polled")
         assert list(worker) == []
 
 
-@pytest.mark.parametrize("seconds", [-1, math.nan])
+@pytest.mark.parametrize("seconds", [-1, math.inf, math.nan])
 def test_a_meaningless_time_is_refused(client, seconds):
     with pytest.raises(InvalidArgument, match="poll must be"):
         client.worker("any", poll=seconds)

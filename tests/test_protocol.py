@@ -242,6 +242,7 @@ def test_caches_share_nothing(rig, client):
     one, other = rig(DENSE), rig(DENSE)
     one.worker.arena.fill_(7)
     unfinished = one.scheduler.submit(new_request("a", 3, [1]))
+    one.worker.next_frame(PATIENCE)
     assert other.run(new_request("a", 5, [2])).number == 1
     assert not unfinished.done()
     assert not other.worker.arena.any()

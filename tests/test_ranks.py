@@ -97,6 +97,8 @@ def test_one_ranks_failure_ends_the_epoch_on_all_and_only_what_all_have_counts(p
     third = ranks.submit(Step({"a": 1}))
     serve(zero, one, zero)
     zero.worker.next_frame(PATIENCE)  # It would wait for its peer in a collective.
+    one.worker.next_frame(PATIENCE)
+    assert second._parts[0].done(PATIENCE)
     one.worker.close()
 
     first.result()
@@ -117,6 +119,7 @@ def test_a_state_that_the_ranks_hold_at_different_tokens_is_not_safe(pair):
     ranks.submit(new_request("b", 2, [2]))
     pending = ranks.submit(Step({"a": 1}))
     serve(zero, one, zero, one, zero)
+    assert pending._parts[0].done(PATIENCE)
     one.worker.next_frame(PATIENCE)
     one.worker.close()
     with pytest.raises(EpochEnded) as ended:

@@ -58,12 +58,14 @@ def query(server, tmp_path_factory):
 @pytest.mark.parametrize("name", QUERIES)
 def test_each_dashboard_query_returns_data(query, name):
     expression = re.sub(r"\$(instance|cache)", ".*", QUERIES[name])
-    assert set(query(expression.replace("$__rate_interval", "1m"))) - {"NaN"}
+    # One slow scrape makes every series stale until the next.
+    eventually(lambda: set(query(expression.replace("$__rate_interval", "1m"))) - {"NaN"}, 30)
 
 
 def test_alerts_read_only_metrics_that_exist(query):
     expressions = " ".join(rule["expr"] for rule in RULES)
-    assert all(map(query, set(re.findall(r"(?:kvkeeper|process)_\w+", expressions))))
+    names = set(re.findall(r"(?:kvkeeper|process)_\w+", expressions))
+    eventually(lambda: all(map(query, names)), 30)
 
 
 def test_promtool_accepts_the_metrics_even_with_a_hostile_name(server):

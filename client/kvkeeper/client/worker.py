@@ -35,6 +35,9 @@ from kvkeeper.v1.errors import (
 )
 from kvkeeper.v1.local_pb2 import Hello, Welcome
 
+_GOODBYE_SECONDS = 1
+_MOST_POLL_SECONDS = 3600
+
 
 class Worker:
     """For one thread, though a second may call the frames' `done`. Get it from `Client.worker`.
@@ -46,8 +49,8 @@ class Worker:
     def __init__(
         self, endpoint: Endpoint, cache: str, fingerprint: str, cuda_graphs: bool, poll: float
     ) -> None:
-        if not poll >= 0:
-            raise InvalidArgument(f"poll must be 0 seconds or more, not {poll}")
+        if not 0 <= poll <= _MOST_POLL_SECONDS:
+            raise InvalidArgument(f"poll must be 0 to {_MOST_POLL_SECONDS} seconds, not {poll}")
         request = AttachWorkerRequest(cache=cache, model_fingerprint=fingerprint)
         with endpoint.errors():
             attached = endpoint.caches.AttachWorker(request)
@@ -201,6 +204,9 @@ class Worker:
             mapping.surrender()
             with contextlib.suppress(OSError):
                 self._channel.send(SIGNAL.pack(GOODBYE, 0, 0))
+                # Until the server hangs up, a new step could still go to this worker, and fail.
+                while self._channel.is_readable(_GOODBYE_SECONDS):
+                    self._channel.receive()
         finally:
             self._channel.close()
             self.arena, self.kv, self.states = torch.empty(0, dtype=torch.uint8), {}, {}

@@ -68,8 +68,8 @@ class per_shape(Generic[T]):
         if metadata is None:
             return self  # type: ignore[return-value]
         value = self._read(metadata)
+        metadata._kept.add(self._name)
         setattr(metadata, self._name, value)
-        metadata._kept.append(self._name)
         return value
 
 
@@ -112,8 +112,8 @@ class Metadata:
         self._header = header
         self._arrays = arrays
         self._shape: tuple[int, ...] = ()
-        self._kept: list[str] = []
-        """The `per_shape` attributes that have been read."""
+        self._kept: set[str] = set()
+        """The `per_shape` attributes that have ever been read."""
 
     num_requests: int = header_value("num_requests")
     num_tokens: int = header_value("num_tokens")
@@ -227,9 +227,9 @@ class Metadata:
         return other
 
     def _reshape(self, shape: tuple[int, ...]) -> None:
+        self._shape, attributes = shape, vars(self)
         for name in self._kept:
-            delattr(self, name)
-        self._shape, self._kept = shape, []
+            attributes.pop(name, None)
 
 
 class GroupMetadata(Metadata):

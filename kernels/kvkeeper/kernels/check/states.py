@@ -5,7 +5,6 @@ that many rows into the conv window there, and that many columns on for the temp
 A move brings it to a column's start. docs/recurrent-state.md has the contract with the kernels.
 """
 
-
 from kvkeeper.kernels.batch import Batch
 from kvkeeper.kernels.check.blocks import claim, claimant, has_blocks
 from kvkeeper.kernels.check.draft import (
