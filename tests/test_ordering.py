@@ -1,10 +1,11 @@
 """What a caller has heard holds for its next call, however slow the server's threads are."""
 
+import sys
 import time
 
 import pytest
 
-from kvkeeper.client import Client, Step
+from kvkeeper.client import Client, Step, connection
 from kvkeeper.ipc.channel import Channel
 from kvkeeper.server.cache import Cache
 from kvkeeper.server.peers import SocketPeer
@@ -50,3 +51,15 @@ def test_a_step_sent_after_a_worker_has_closed_goes_to_the_next_one(slow):
     with slow.client.worker(slow.name) as successor:
         successor.next_frame(PATIENCE).done()
         assert pending.result(PATIENCE).number == 2
+
+
+def test_a_step_is_with_grpc_before_its_scheduler_computes_on(rig, monkeypatch):
+    monkeypatch.setattr(connection, "_FLUSH_SECONDS", PATIENCE)
+    scheduler, interval = rig(config(attention()), local=False).scheduler, sys.getswitchinterval()
+    scheduler.run(Step())
+    sys.setswitchinterval(PATIENCE)  # No other thread runs unless this one waits.
+    try:
+        scheduler.submit(Step())
+        assert scheduler._session.connection._link._outbox.empty()
+    finally:
+        sys.setswitchinterval(interval)

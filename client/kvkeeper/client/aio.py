@@ -44,6 +44,7 @@ class AsyncScheduler:
             if not await self._wait(lambda: not session.is_full, TIMEOUT_SECONDS):
                 session.take(pending)
             session.send(step, pending)
+            session.connection.flush()
         return pending
 
     async def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
 
@@ -19,6 +19,7 @@ RECONNECT_SECONDS = 60.0
 """How long a broken network may take to heal."""
 _DEAD_SERVER_SECONDS = 0.5
 """How long to try a host that answers, but says that nothing listens."""
+_FLUSH_SECONDS = 0.001
 _NOTHING_LISTENS = ("Connection refused", "No such file")
 _BREAKS = grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN
 """Besides UNAVAILABLE, how gRPC reports a stream that a proxy has reset."""
@@ -59,6 +60,9 @@ class _Link(Protocol):
     def send(self, message: bytes) -> None:
         """A break shows in `receive`."""
 
+    def flush(self) -> None:
+        """Sees the last message off. A caller that waits next can do without."""
+
     def receive(self, timeout: float | None) -> bytes | None:
         """None after the timeout. Raises Unavailable on a break."""
 
@@ -76,6 +80,9 @@ class _LocalLink:
         except OSError:
             pass
 
+    def flush(self) -> None:
+        pass
+
     def receive(self, timeout: float | None) -> bytes | None:
         try:
             return self._channel.receive() if self._channel.is_readable(timeout) else None
@@ -88,15 +95,20 @@ class _LocalLink:
 
 class _GrpcLink:
     def __init__(self, endpoint: Endpoint, join: Join) -> None:
-        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._outbox: SimpleQueue[tuple[bytes, threading.Lock] | None] = SimpleQueue()
         self._inbox: SimpleQueue[bytes | KvkeeperError] = SimpleQueue()
         self.send(StreamStepsRequest(join=join).SerializeToString())
         try:
             method: Any = endpoint.channel.stream_stream("/kvkeeper.v1.StepService/StreamSteps")
-            self._call = method(iter(self._outbox.get, None))
+            self._call = method(self._requests())
         except ValueError:
             raise FailedPrecondition("the scheduler's client has been closed") from None
         threading.Thread(target=self._read, args=(endpoint,), daemon=True).start()
+
+    def _requests(self) -> Iterator[bytes]:
+        for message, queued in iter(self._outbox.get, None):
+            queued.release()
+            yield message
 
     def _read(self, endpoint: Endpoint) -> None:
         try:
@@ -108,7 +120,14 @@ class _GrpcLink:
             self._inbox.put(Unavailable(str(cause)) if error.code() in _BREAKS else cause)
 
     def send(self, message: bytes) -> None:
-        self._outbox.put(message)
+        self._last_queued = threading.Lock()
+        self._last_queued.acquire()
+        self._outbox.put((message, self._last_queued))
+
+    def flush(self) -> None:
+        # gRPC's sending thread needs the GIL, which a busy caller would keep for another 5 ms.
+        if self._last_queued.acquire(timeout=_FLUSH_SECONDS):
+            self._last_queued.release()
 
     def receive(self, timeout: float | None) -> bytes | None:
         try:
@@ -149,6 +168,9 @@ class Connection:
 
     def send(self, message: bytes) -> None:
         self._sending.send(message)
+
+    def flush(self) -> None:
+        self._sending.flush()
 
     def resume(self) -> bool:
         """Whether the stream is new since the last call, so that unanswered steps must go again."""

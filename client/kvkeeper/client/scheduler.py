@@ -51,14 +51,19 @@ class Scheduler:
 
     def submit(self, step: Step) -> Pending:
         """Sends a step. It waits only while the server's queue is full."""
+        pending = self._send(step)
+        self._session.connection.flush()
+        return pending
+
+    def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
+        return self._send(step).result(timeout)
+
+    def _send(self, step: Step) -> Pending:
         session, pending = self._session, Pending(self)
         if session.is_full and not self._wait(lambda: not session.is_full, TIMEOUT_SECONDS):
             session.take(pending)
         session.send(step, pending)
         return pending
-
-    def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
-        return self.submit(step).result(timeout)
 
     def watch(self, timeout: float | None) -> None:
         """Waits without a step, and raises as soon as the epoch or the session ends."""
