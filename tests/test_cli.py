@@ -158,15 +158,9 @@ def test_status_shows_which_blocks_are_live_cached_and_free(run, rig):
 
 
 def test_watch_refreshes_until_ctrl_c(server, client):
-    command = *KVKEEPER, "status", "--watch", "--json", "--address", server.folder
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # A background job's is off.
-    ) as watcher:
+    interruptible = "env", "--default-signal=INT"  # A background job ignores it.
+    command = *interruptible, *KVKEEPER, "status", "--watch", "--json", "--address", server.folder
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
         assert "watched" not in watcher.stdout.readline()
         client.create_cache("watched", config(attention()))
         assert any("watched" in line for line in watcher.stdout)
