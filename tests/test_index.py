@@ -1,5 +1,7 @@
 """An entry of the prefix index always describes the bytes in its block."""
 
+import random
+
 import pytest
 
 from kvkeeper.client import EpochEnded, IndexEntry, Step
@@ -104,6 +106,25 @@ def test_repeating_hashes_pushes_no_other_one_out(dense):
     dense.run(Step(publish=[entry(7, 4)]))
     dense.run(Step(publish=[entry(7, 8), entry(7, 12)] * MAX_HASHES_PER_BLOCK))
     assert dense.scheduler.index() == [entry(7, 4), entry(7, 8), entry(7, 12)]
+
+
+@pytest.mark.parametrize(("num_blocks", "names"), [(2, 100), (2, 400), (60, 3), (60, 400)])
+def test_each_block_keeps_its_latest_distinct_hashes_since_it_was_written(dense, num_blocks, names):
+    rng, blocks = random.Random(names), range(1, num_blocks + 1)
+    history = {block: [] for block in blocks}
+    for _ in range(30):
+        written = rng.sample(blocks, rng.choice([0, 0, 1]))
+        published = [
+            entry(rng.choice(blocks), rng.choice([8, 16]), rng.randrange(names))
+            for _ in range(rng.choice([1, 50, 2000]))
+        ]
+        dense.run(Step(zero=written, publish=published))
+        history |= {block: [] for block in written}
+        for each in published:
+            history[each.block].append(each)
+        latest = (list(dict.fromkeys(reversed(own))) for own in history.values())
+        expected = [each for own in latest for each in own[:MAX_HASHES_PER_BLOCK]]
+        assert sorted(dense.scheduler.index()) == sorted(expected)
 
 
 def test_a_state_is_indexed_only_at_the_tokens_that_it_holds(rig):

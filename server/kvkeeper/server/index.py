@@ -4,7 +4,10 @@ An entry counts while no step after its own has been accepted that writes its bl
 cancels entries, pending ones included, without ever looking for them.
 """
 
+from typing import Any
+
 import numpy as np
+from numpy.lib.recfunctions import repack_fields
 from numpy.typing import NDArray
 
 from kvkeeper.config.limits import HASH_BYTES, MAX_HASHES_PER_BLOCK
@@ -16,16 +19,23 @@ from kvkeeper.server.scanner import Scanner
 ENTRY = record(serial="i8", group="i4", block="i4", tokens="i4", hash=f"{HASH_BYTES}u1")
 """Serial 0 stands for no entry."""
 
-_ALL_PUBLISHED = -1
+_LEAST_ROOM = 1024
 
 
 @jit
 def _publish(
-    tables: Tables, newest: Records, step: Columns, message: bytes, serial: int, progress: Int64s
+    tables: Tables,
+    newest: Records,
+    older: Records,
+    num_older: int,
+    step: Columns,
+    message: bytes,
+    serial: int,
+    progress: Int64s,
 ) -> int:
     """Goes on from entry `progress[0]`, and counts in `progress[1]` those that are untrue.
 
-    Stops at a block that has another entry, which the caller must set aside, and returns it.
+    Appends displaced entries to `older`, stops when that is full, and returns how many it has.
     """
     groups, blocks = column(step, Field.PUBLISHED_GROUPS), column(step, Field.PUBLISHED_BLOCKS)
     all_tokens = column(step, Field.PUBLISHED_TOKENS)
@@ -44,12 +54,15 @@ def _publish(
             for byte in range(HASH_BYTES):
                 same &= own.hash[byte] == message[start + byte]
             if not same:
-                progress[0] = i
-                return block  # type: ignore[no-any-return]
+                older[num_older] = own
+                num_older += 1
         own.serial, own.group, own.block, own.tokens = serial, group, block, tokens
         for byte in range(HASH_BYTES):
             own.hash[byte] = message[start + byte]
-    return _ALL_PUBLISHED
+        if num_older == len(older):
+            progress[0] = i + 1
+            break
+    return num_older
 
 
 class PrefixIndex:
@@ -57,11 +70,13 @@ class PrefixIndex:
         self._tables, self._scanner = tables, scanner
         self.newest = np.zeros(len(tables.pool), ENTRY)
         """Each block's last entry, whether it still counts or not."""
-        self._older: dict[int, Records] = {}
+        self._older, self._num_older = np.zeros(_LEAST_ROOM, ENTRY), 0
         self._progress = np.zeros(2, np.int64)
-        self._publish = entry(
-            _publish, tables, self.newest, scanner.columns, b"", 0, self._progress
-        )
+        self._publish = entry(_publish, *self._arguments(b"", 0))
+
+    def _arguments(self, message: bytes, serial: int) -> tuple[Any, ...]:
+        entries = self.newest, self._older, self._num_older
+        return self._tables, *entries, self._scanner.columns, message, serial, self._progress
 
     def publish(self, message: bytes, serial: int) -> int:
         """Adds a finished step's entries. Returns how many were left out because their block holds
@@ -69,21 +84,16 @@ class PrefixIndex:
         """
         self._scanner.scan(message)
         self._progress.fill(0)
-        arguments = (
-            self._tables,
-            self.newest,
-            self._scanner.columns,
-            message,
-            serial,
-            self._progress,
-        )
-        while (block := self._publish(*arguments)) != _ALL_PUBLISHED:
-            older, last = self._older.get(block, self.newest[:0]), self.newest[block]
-            differs = (older["group"] != last["group"]) | (older["tokens"] != last["tokens"])
-            kept = np.append(older[differs | (older["hash"] != last["hash"]).any(axis=1)], last)
-            self._older[block] = kept[self._counts(kept)][1 - MAX_HASHES_PER_BLOCK :].astype(ENTRY)
-            self.newest["serial"][block] = 0
-        return int(self._progress[1])
+        while True:
+            self._num_older = self._publish(*self._arguments(message, serial))
+            if self._num_older < len(self._older):
+                return int(self._progress[1])
+            self._make_room()
+
+    def _make_room(self) -> None:
+        kept = _thin(self._older[self._counts(self._older)], spared=MAX_HASHES_PER_BLOCK)
+        self._older, self._num_older = np.zeros(2 * len(kept) + _LEAST_ROOM, ENTRY), len(kept)
+        self._older[: len(kept)] = kept
 
     def _counts(self, entries: Records) -> NDArray[np.bool]:
         written_at = self._tables.pool["written_at"][entries["block"]]
@@ -95,19 +105,29 @@ class PrefixIndex:
         return self._counts(self.newest)
 
     def entries(self) -> Records:
-        """A copy of every entry, in no order and perhaps some twice."""
-        everything = np.concatenate([*self._older.values(), self.newest], dtype=ENTRY)
+        """A copy for `oldest_first`. A block's entries are in order, and may repeat."""
+        everything = np.concatenate([self._older[: self._num_older], self.newest], dtype=ENTRY)
         return everything[self._counts(everything)]
 
     def clear(self) -> None:
         self.newest["serial"] = 0
-        self._older.clear()
+        self._num_older = 0
 
 
 def oldest_first(entries: Records) -> Records:
-    """Also keeps only the last of equal entries."""
-    entries = entries[np.lexsort((entries["tokens"], entries["serial"]))]
-    (repeated,) = np.nonzero(np.bincount(entries["block"])[entries["block"]] > 1)
-    keys = ((e["block"], e["group"], e["tokens"], e["hash"].tobytes()) for e in entries[repeated])
-    last = dict(zip(keys, repeated, strict=True))
-    return np.delete(entries, np.setdiff1d(repeated, list(last.values())))
+    entries = _thin(entries, spared=1)
+    return entries[np.lexsort((entries["tokens"], entries["serial"]))]
+
+
+def _thin(entries: Records, spared: int) -> Records:
+    """Leaves a block with over `spared` entries its last distinct ones, up to the limit."""
+    blocks = entries["block"]
+    _, owners, counts = np.unique(blocks, return_inverse=True, return_counts=True)
+    kept = counts[owners] <= spared
+    latest_first = np.flatnonzero(~kept)[::-1]
+    keys = repack_fields(entries[["block", "group", "tokens", "hash"]][latest_first])
+    _, distinct = np.unique(keys.view(f"V{keys.itemsize}"), return_index=True)
+    by_block = latest_first[distinct[np.lexsort((distinct, keys["block"][distinct]))]]
+    age = np.arange(len(by_block)) - np.searchsorted(blocks[by_block], blocks[by_block])
+    kept[by_block[age < MAX_HASHES_PER_BLOCK]] = True
+    return entries[kept]
