@@ -4,8 +4,12 @@ import contextlib
 import time
 import uuid
 
+import pytest
+
 from kvkeeper.client import Attention, CacheConfig, Group, Recurrent, State, Step
 from kvkeeper.v1.config_pb2 import STATE_KIND_CONV, STATE_KIND_TEMPORAL
+
+both_ways = pytest.mark.parametrize("local", [True, False], ids=["local", "grpc"])
 
 
 def attention(layers=("attn",), block_size=16, backend="", **spec):
@@ -37,6 +41,10 @@ def eventually(condition, seconds=10):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def status(rig):
+    return rig.client.get_cache(rig.name).status
 
 
 class Rig:

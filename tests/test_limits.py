@@ -12,12 +12,11 @@ from kvkeeper.config import limits
 from kvkeeper.ipc.addresses import LOCAL_SOCKET
 from kvkeeper.ipc.channel import LENGTH
 from kvkeeper.v1.errors import ResourceExhausted
-from tests.harness import attention, config, eventually, new_request, recurrent
+from tests.harness import attention, both_ways, config, eventually, new_request, recurrent
 from tests.wire import FIRST, PATIENCE, Wire
 
 DENSE = config(attention())
 MOST_MEMORY = 32 << 20
-both_ways = pytest.mark.parametrize("local", [True, False], ids=["local", "grpc"])
 
 
 def refused_for(limit, error=ResourceExhausted):

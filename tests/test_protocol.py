@@ -19,7 +19,7 @@ from kvkeeper.v1.errors import (
     InvalidArgument,
     NotFound,
 )
-from tests.harness import attention, config, eventually, new_request
+from tests.harness import attention, config, eventually, new_request, status
 from tests.wire import FIRST, PATIENCE, Wire
 
 DENSE = config(attention(), max_drafts=2)
@@ -55,10 +55,6 @@ def serve(worker, accepted=None, attachment=b""):
     positions = frame.positions.tolist()
     frame.done(accepted, attachment)
     return positions
-
-
-def status(rig):
-    return rig.client.get_cache(rig.name).status
 
 
 def test_steps_count_from_one_and_zero_means_the_next(wire):
