@@ -34,7 +34,7 @@ class Footprint(NamedTuple):
 
 
 SLACK = Footprint(kibibytes=8 << 10, descriptors=2, threads=8)
-"""gRPC's thread pools and malloc's arenas grow to the most that was ever needed at once."""
+"""gRPC's thread pools and malloc's heap grow to the most that was ever needed at once."""
 
 
 def soak(steps, faults, rounds, seed=0, caches=tuple(CROWDED), report=print):

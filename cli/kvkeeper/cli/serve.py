@@ -1,5 +1,6 @@
 """kvkeeper serve"""
 
+import ctypes
 import gc
 import json
 import logging
@@ -21,6 +22,7 @@ from kvkeeper.server.settings import Settings
 logger = logging.getLogger(__name__)
 
 _DEFAULTS = Settings()
+_M_ARENA_MAX = -8  # From malloc.h.
 
 
 def _address(text: str) -> str:
@@ -72,6 +74,8 @@ def serve(
         )
     set_up_logging(log_level, log_format)
     _on_stop_signal(_abandon_start)
+    # Else each connection's thread strands freed memory in another of malloc's arenas, 8 per core.
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
     from kvkeeper.server.server import Server
 
