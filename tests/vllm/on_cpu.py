@@ -94,6 +94,9 @@ _cpu_ops.mamba_chunk_scan_fwd_cpu = scan
 _cpu_ops.selective_state_update_cpu = decode
 causal_conv1d.causal_conv1d_update_cpu_vec = convolve
 
+# With these extensions, vLLM would pack bfloat16 weights with operators that are not here.
+torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
+
 # Sampling is greedy: interpreted, vLLM's sampler takes half a second for each token.
 sampler.gumbel_sample = lambda logits, *_, **__: logits.argmax(-1)
 SamplingParams.for_sampler_warmup = staticmethod(lambda: SamplingParams(temperature=0))
