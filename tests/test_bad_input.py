@@ -24,7 +24,7 @@ from kvkeeper.v1.cache_pb2 import ListRequestsRequest
 from kvkeeper.v1.errors import InvalidArgument, KvkeeperError, ResourceExhausted
 from kvkeeper.v1.local_pb2 import Hello
 from kvkeeper.v1.step_pb2 import Join
-from tests.harness import Rig, attention, config, eventually, new_request, recurrent
+from tests.harness import Rig, attention, config, eventually, new_request, recurrent, status
 from tests.mutations import corrupt, mutate, plausible_step
 from tests.puppets import Puppet, WorkerRole
 from tests.toy_configs import CROWDED
@@ -67,9 +67,9 @@ def client(server):
 
 
 def state_of(rig):
-    status = rig.client.get_cache(rig.name).status
+    now = status(rig)
     return (
-        (status.header.epoch, status.next_step, status.occupancy),
+        (now.header.epoch, now.next_step, now.occupancy),
         rig.client.requests(rig.name),
         rig.client.index(rig.name),
         rig.worker.arena.numpy().tobytes(),
@@ -235,7 +235,7 @@ def test_a_worker_that_scribbles_harms_only_its_own_cache_and_only_while_it_live
     expected = frames_of(neighbour)
     untouched = neighbour.worker.arena.fill_(7).clone()
     victim.worker.close()
-    eventually(lambda: client.get_cache(victim.name).status.workers == 0)
+    eventually(lambda: status(victim).workers == 0)
     with Puppet(WorkerRole, client.address, victim.name) as vandal:
         victim.worker = client.worker(victim.name)
         victim.worker.dummy_frame(2, 4, 8)
@@ -248,7 +248,7 @@ def test_a_worker_that_scribbles_harms_only_its_own_cache_and_only_while_it_live
         vandal.stop_scribbling()
         assert client.requests(victim.name) == client.requests(neighbour.name)
         getattr(vandal, exit_by)()
-    eventually(lambda: client.get_cache(victim.name).status.workers == 1)
+    eventually(lambda: status(victim).workers == 1)
     if exit_by == "kill":
         victim.scheduler.end_epoch("the worker is dead")
 

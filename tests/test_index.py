@@ -7,7 +7,7 @@ import pytest
 from kvkeeper.client import EpochEnded, IndexEntry, Step
 from kvkeeper.config.limits import MAX_HASHES_PER_BLOCK
 from kvkeeper.v1.errors import FailedPrecondition
-from tests.harness import attention, config, eventually, new_request, recurrent
+from tests.harness import attention, config, eventually, new_request, recurrent, status
 from tests.puppets import Puppet, WorkerRole
 from tests.wire import PATIENCE
 
@@ -50,10 +50,10 @@ REWRITES = {
 
 
 @pytest.mark.parametrize("rewrite", REWRITES.values(), ids=REWRITES)
-def test_a_hash_is_dropped_if_a_step_sent_ahead_rewrites_its_block(dense, client, rewrite):
+def test_a_hash_is_dropped_if_a_step_sent_ahead_rewrites_its_block(dense, rewrite):
     with dense.step(new_request("a", 32, [6, 7], publish=[entry(6), entry(7, 32)])):
         dense.scheduler.submit(rewrite)
-        eventually(lambda: client.get_cache(dense.name).status.queued_steps == 2)
+        eventually(lambda: status(dense).queued_steps == 2)
     assert dense.scheduler.index() == [entry(6)]
 
 
@@ -137,7 +137,7 @@ def test_dropping_the_index_forgets_pending_entries_too(dense, client):
     dense.run(new_request("a", 16, [6], publish=[entry(6, 8), entry(6)]))
     with dense.step(new_request("b", 16, [7], publish=[entry(7)])):
         queued = dense.scheduler.submit(Step(publish=[entry(8)]))
-        eventually(lambda: client.get_cache(dense.name).status.queued_steps == 2)
+        eventually(lambda: status(dense).queued_steps == 2)
         client.drop_index(dense.name)
     queued.result(PATIENCE)
     assert dense.scheduler.index() == []

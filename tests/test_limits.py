@@ -12,7 +12,7 @@ from kvkeeper.config import limits
 from kvkeeper.ipc.addresses import LOCAL_SOCKET
 from kvkeeper.ipc.channel import LENGTH
 from kvkeeper.v1.errors import ResourceExhausted
-from tests.harness import attention, both_ways, config, eventually, new_request, recurrent
+from tests.harness import attention, both_ways, config, eventually, new_request, recurrent, status
 from tests.wire import FIRST, PATIENCE, Wire
 
 DENSE = config(attention())
@@ -127,7 +127,7 @@ def test_the_queue_of_steps_is_bounded(rig, client, local):
         dense.worker.next_frame(PATIENCE).done()
         assert wire.hear() == ("done", 1)
         wire.send(past)
-        eventually(lambda: client.get_cache(dense.name).status.next_step == past + 1)
+        eventually(lambda: status(dense).next_step == past + 1)
 
 
 @both_ways

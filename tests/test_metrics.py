@@ -12,7 +12,7 @@ from kvkeeper.server.metrics import metrics_of
 from kvkeeper.server.server import Server
 from kvkeeper.server.settings import Settings
 from kvkeeper.v1.errors import InvalidArgument
-from tests.harness import attention, config, eventually, new_request
+from tests.harness import attention, config, eventually, new_request, status
 
 
 def scrape(server):
@@ -57,7 +57,7 @@ def test_metrics_follow_the_steps(server, rig):
     }
     found = series(server, ours.name)
     assert {name: found[name] for name in expected} == expected
-    assert found["cache_memory_bytes"] == ours.client.get_cache(ours.name).status.memory_bytes
+    assert found["cache_memory_bytes"] == status(ours).memory_bytes
 
 
 def test_a_failed_worker_shows_as_a_recovery_and_then_a_stall(server, rig):

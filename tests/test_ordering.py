@@ -12,7 +12,7 @@ from kvkeeper.server.peers import SocketPeer
 from kvkeeper.server.server import Server
 from kvkeeper.server.settings import Settings
 from kvkeeper.v1.errors import InvalidArgument
-from tests.harness import Rig, attention, config, new_request
+from tests.harness import Rig, attention, config, new_request, status
 from tests.wire import PATIENCE
 
 
@@ -37,10 +37,10 @@ def slow(tmp_path_factory, monkeypatch):
 
 
 def test_a_status_is_never_older_than_an_answer(slow):
-    assert slow.client.get_cache(slow.name).status.workers == 1
+    assert status(slow).workers == 1
     with pytest.raises(InvalidArgument, match="too few blocks"):
         slow.run(new_request("a", 20, [1]))
-    assert slow.client.get_cache(slow.name).status.next_step == 1
+    assert status(slow).next_step == 1
 
 
 def test_a_step_sent_after_a_worker_has_closed_goes_to_the_next_one(slow):

@@ -18,7 +18,7 @@ from kvkeeper.v1.errors import (
     Unavailable,
 )
 from tests import toy_engine
-from tests.harness import attention, config, new_request, recurrent
+from tests.harness import attention, config, new_request, recurrent, status
 from tests.puppets import serve_toy, start
 from tests.toy_configs import CROWDED
 from tests.wire import PATIENCE
@@ -72,7 +72,7 @@ def test_a_refusal_changes_no_rank(pair):
     assert [result.number for result in ranks.submit(Step()).results()] == [2, 2]
     for each in (zero, one):
         assert each.scheduler.requests() == [LiveRequest("a", 2, [[1]])]
-        assert each.client.get_cache(each.name).status.header.epoch == 1
+        assert status(each).header.epoch == 1
 
 
 def test_timing_out_on_one_rank_does_not_let_the_other_run_on_past_a_refusal(pair):

@@ -10,12 +10,7 @@ from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client, Step
 from kvkeeper.v1.errors import FailedPrecondition, Unavailable
 from tests.failures.support import DENSE
-from tests.harness import (
-    both_ways,
-    eventually,
-    new_request,
-    status,
-)
+from tests.harness import both_ways, eventually, new_request, status
 from tests.wire import PATIENCE
 
 

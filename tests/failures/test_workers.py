@@ -17,15 +17,7 @@ from kvkeeper.client.batcher import Batcher, drive
 from kvkeeper.v1.errors import Aborted
 from tests import toy_engine
 from tests.failures.support import DENSE, ending, entry
-from tests.harness import (
-    Rig,
-    both_ways,
-    config,
-    eventually,
-    new_request,
-    recurrent,
-    status,
-)
+from tests.harness import Rig, both_ways, config, eventually, new_request, recurrent, status
 from tests.puppets import Puppet, WorkerRole, serve_toy, start, stop
 from tests.toy_configs import CROWDED
 from tests.wire import PATIENCE
