@@ -20,10 +20,11 @@ test-vllm: $(VLLM)/installed
 
 # Compiled code does not check its indexes, so a wrong one could pass every other test.
 test-bounds: $(INSTALLED)
-	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 $(addprefix tests/test_,properties.py bad_input.py recurrence.py scanner.py triton.py)
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 $(addprefix tests/,kernels/test_properties.py kernels/test_triton.py \
+		server/test_bad_input.py client/test_recurrence.py proto/test_scanner.py)
 
 test-tritons: $(INSTALLED) $(TRITONS)
-	for triton in $(TRITONS); do PYTHONPATH=$$triton $(BIN)/pytest -q tests/test_binaries.py || exit; done
+	for triton in $(TRITONS); do PYTHONPATH=$$triton $(BIN)/pytest -q tests/kernels/test_binaries.py || exit; done
 
 # It takes the programs that .ci/run installs.
 test-deploy: $(INSTALLED)
@@ -38,7 +39,7 @@ soak: $(INSTALLED)
 
 # It installs nothing, and takes the Python that it finds. See docs/gpu.md.
 gpu-check:
-	PYTHONPATH=$(subst $() ,:,$(abspath proto kernels server client cli)) $(PYTHON) -m benchmarks.gpu $(ARGS)
+	PYTHONPATH=$(subst $() ,:,$(abspath proto common kernels server client cli)) $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 gpu-peers:
 	$(PYTHON) -m benchmarks.gpu.vllm_source

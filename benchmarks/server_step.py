@@ -4,11 +4,11 @@ import itertools
 
 from benchmarks.decoding import cache_config, decode_steps
 from benchmarks.timing import Spread, now, show, verdict
-from kvkeeper.client.encoder import StepEncoder
+from kvkeeper.client.scheduler.encoder import StepEncoder
 from kvkeeper.kernels.footprint import bookkeeping_bytes, overhead_bytes
 from kvkeeper.server.devices import open_device
-from kvkeeper.server.pipeline import Pipeline
-from kvkeeper.server.store import Store
+from kvkeeper.server.session.parts import Store
+from kvkeeper.server.session.pipeline import Pipeline
 
 
 class _Stopwatch:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from benchmarks.decoding import cache_config, decode_steps
 from benchmarks.timing import Spread, now, repeat, show, timed, verdict
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client
 from kvkeeper.client.planner import plan
+from kvkeeper.demo.server_process import ServerProcess
 
 _MODEL = "tests/models/llama-3.1-8b.json"
 _STEPS = 2000

@@ -7,7 +7,7 @@ from kvkeeper.client.planner import plan
 from kvkeeper.config.geometry import is_attention
 from kvkeeper.config.resolve import resolve
 from kvkeeper.config.segments import state_segments
-from kvkeeper.kernels.cpu_moves import CpuMover
+from kvkeeper.kernels.cpu.moves import CpuMover
 
 _MODEL = "tests/models/qwen3-next-80b.json"
 

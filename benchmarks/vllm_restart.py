@@ -15,7 +15,7 @@ from vllm import SamplingParams
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from kvkeeper.cli.server_process import ServerProcess
+from kvkeeper.demo.server_process import ServerProcess
 from tests.vllm import models
 from tests.vllm.engines import engine, prompt_of
 from tests.vllm.serving import VllmServe

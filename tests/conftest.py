@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client
-from tests.harness import Rig
+from kvkeeper.demo.server_process import ServerProcess
+from tests.support.harness import Rig
 
 
 @pytest.fixture(scope="session")

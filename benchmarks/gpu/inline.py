@@ -6,15 +6,15 @@ import numpy as np
 import torch
 
 from benchmarks.gpu.report import DEVICE
-from kvkeeper.client.encoder import StepEncoder
-from kvkeeper.client.frame import FrameMemory
+from kvkeeper.client.scheduler.encoder import StepEncoder
+from kvkeeper.client.worker.frame import FrameMemory
 from kvkeeper.kernels.backends import frame_layout
-from kvkeeper.kernels.spans import new_spans
+from kvkeeper.kernels.fill_ops import new_fill_ops
 from kvkeeper.kernels.tables import new_tables
-from kvkeeper.kernels.triton_launcher import TritonLauncher
+from kvkeeper.kernels.triton.launcher import TritonLauncher
 from kvkeeper.server.devices import open_device
-from kvkeeper.server.pipeline import Pipeline
-from kvkeeper.server.store import Store
+from kvkeeper.server.session.parts import Store
+from kvkeeper.server.session.pipeline import Pipeline
 from kvkeeper.v1.config_pb2 import CacheConfig
 
 _NOBODY = SimpleNamespace(send=lambda message: None)
@@ -23,7 +23,7 @@ _NOBODY = SimpleNamespace(send=lambda message: None)
 def mover(arena, sets):
     """A launcher that is good only for moves."""
     tables, frame = new_tables(CacheConfig()), arena.new_zeros(16)
-    return TritonLauncher(tables, new_spans(0), [frame], arena, sets, [np.zeros(16, np.uint8)])
+    return TritonLauncher(tables, new_fill_ops(0), [frame], arena, sets, [np.zeros(16, np.uint8)])
 
 
 class InlineServer:

@@ -9,9 +9,9 @@ from benchmarks.decoding import cache_config, decode_steps
 from benchmarks.gpu.inline import InlineServer
 from benchmarks.gpu.report import measured, sized
 from benchmarks.gpu.tracing import traced
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client
-from kvkeeper.client.worker import LAUNCHERS
+from kvkeeper.client.worker.worker import LAUNCHERS
+from kvkeeper.demo.server_process import ServerProcess
 
 _STEPS = sized(64, 3)
 _CONFIG = cache_config(*sized((256, 2048), (8, 32)), 48, state_groups=3)

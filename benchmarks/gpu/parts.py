@@ -29,7 +29,7 @@ def _tests(*files):
 def alone(rehearse):
     """These need a GPU on which nothing else runs. The first also pays for compiling."""
     interpreted = {"TRITON_INTERPRET": "1"} if rehearse else {}
-    memory = *_PYTEST, "-m", "gpu", *_tests("gpu/test_delete.py", "test_memory.py")
+    memory = *_PYTEST, "-m", "gpu", *_tests("gpu/test_delete.py", "common/test_memory.py")
     return [
         _measurement("slowdown", 130),
         _measurement("launches", 40),
@@ -61,10 +61,14 @@ def together(rehearse):
         ]
 
     # On a GPU every server runs Triton, so the tests with a second server for it add nothing.
-    traces = _tests("test_replay.py::test_a_whole_trace_equals_its_recording")
-    properties = _tests("test_properties.py::test_frames_and_memory_equal_the_reference")
-    cases = _tests("test_cases.py", "test_metadata.py", "test_launchers.py")
-    kernels = *_tests("test_triton.py", "test_moves.py"), "-m", "not gpu" if rehearse else "gpu"
+    traces = _tests("replay/test_replay.py::test_a_whole_trace_equals_its_recording")
+    properties = _tests("kernels/test_properties.py::test_frames_and_memory_equal_the_reference")
+    cases = _tests("server/test_cases.py", "kernels/test_metadata.py", "kernels/test_launchers.py")
+    kernels = (
+        *_tests("kernels/test_triton.py", "kernels/test_moves.py"),
+        "-m",
+        "not gpu" if rehearse else "gpu",
+    )
     kernel_tests = pytest(0, *kernels, sample="past_32_bits")
     sanitizer = () if rehearse else _SANITIZER.split()
     short_replay = *sanitizer, *replay("h_hybrid_spec.jsonl.gz", "--steps", "14")

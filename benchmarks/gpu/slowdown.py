@@ -12,9 +12,9 @@ import torch
 from benchmarks.decoding import ACCEPTED, cache_config, decode_steps
 from benchmarks.gpu.report import DEVICE, IS_REHEARSAL, measured, sized
 from benchmarks.timing import now, timed
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client
-from kvkeeper.client.worker import DEFAULT_LAUNCHER, LAUNCHERS
+from kvkeeper.client.worker.worker import DEFAULT_LAUNCHER, LAUNCHERS
+from kvkeeper.demo.server_process import ServerProcess
 
 _PAIRS, _WARM_UP = sized({30: 40, 5: 120}, {30: 2, 5: 2}), sized(5, 1)
 """By the milliseconds of a forward pass."""

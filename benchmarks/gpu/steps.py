@@ -13,7 +13,7 @@ from benchmarks.gpu.report import measured, sized, skipped
 from benchmarks.timing import Spread
 from benchmarks.versus.ours import Ours
 from kvkeeper.client import Step
-from kvkeeper.client.worker import LAUNCHERS
+from kvkeeper.client.worker.worker import LAUNCHERS
 
 _REQUESTS = sized(256, 1)
 _TARGETS = {"worker": 10, "grpc": 3, "local": 5}

@@ -6,8 +6,8 @@ import sys
 
 from benchmarks.timing import now
 from benchmarks.versus.worker import REPORT
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client
+from kvkeeper.demo.server_process import ServerProcess
 from kvkeeper.integrations.vllm import step_from
 
 

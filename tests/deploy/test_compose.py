@@ -9,10 +9,10 @@ import tempfile
 import pytest
 
 from kvkeeper.client import Client
-from tests import namespaces
 from tests.deploy import dockerfile
 from tests.deploy.programs import ROOT, run, running
-from tests.harness import eventually
+from tests.support import namespaces
+from tests.support.harness import eventually
 
 
 def services(*overrides):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kvkeeper.cli.server_process import ServerProcess
+from kvkeeper.demo.server_process import ServerProcess
 from tests.deploy import dockerfile
 from tests.deploy.programs import ROOT, run
 

@@ -11,7 +11,7 @@ import yaml
 
 from kvkeeper.cli.main import main
 from tests.deploy.programs import ROOT, free_ports, run, running
-from tests.harness import eventually
+from tests.support.harness import eventually
 
 VARIANTS = "base", "multi-node"
 

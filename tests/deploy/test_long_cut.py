@@ -1,5 +1,5 @@
-from tests import namespaces
-from tests.two_hosts import TwoHosts
+from tests.support import namespaces
+from tests.support.two_hosts import TwoHosts
 
 
 def test_a_scheduler_reconnects_after_a_cut_that_outlasts_its_connection(tmp_path):

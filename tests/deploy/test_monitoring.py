@@ -12,7 +12,7 @@ import yaml
 
 from kvkeeper.client import Client
 from tests.deploy.programs import ROOT, free_ports, run, running
-from tests.harness import attention, config, eventually
+from tests.support.harness import attention, config, eventually
 
 CONFIG = ROOT / "deploy/prometheus"
 RULES = yaml.safe_load((CONFIG / "alerts.yml").read_text())["groups"][0]["rules"]

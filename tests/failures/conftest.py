@@ -2,8 +2,8 @@ import pytest
 
 from kvkeeper.client import Client
 from tests.failures.support import DENSE
-from tests.harness import new_request
-from tests.wire import Proxy
+from tests.support.harness import new_request
+from tests.support.wire import Proxy
 
 
 @pytest.fixture

@@ -10,7 +10,9 @@ import sys
 import threading
 from pathlib import Path
 
-from kvkeeper.server import cache, frames, index, ledger, memory, pipeline, scanner
+from kvkeeper.server import cache
+from kvkeeper.server.session import block_tables, frames, memory, pipeline, scanner
+from kvkeeper.server.store import index
 
 FAULTS = Path(os.environ["FAULTS"])
 
@@ -35,7 +37,7 @@ def patch(owner, name, stage):
     setattr(owner, name, faulty(getattr(owner, name), stage))
 
 
-def faulty_entry(function, *examples, entry=ledger.entry):
+def faulty_entry(function, *examples, entry=block_tables.entry):
     return faulty(entry(function, *examples), function.__name__)
 
 
@@ -57,7 +59,7 @@ def watching_init(self, name, *arguments, init=cache.Cache.__init__):
     self.watches_processes |= name.startswith("watched")
 
 
-ledger.entry = faulty_entry
+block_tables.entry = faulty_entry
 memory.CacheMemory.new_launcher = faulty_launcher
 threading.Thread.start = faulty_start
 cache.Cache.__init__ = watching_init

@@ -1,8 +1,8 @@
 import pytest
 
 from kvkeeper.client import EpochEnded, IndexEntry
-from tests.harness import attention, config
-from tests.wire import PATIENCE
+from tests.support.harness import attention, config
+from tests.support.wire import TIMEOUT
 
 DENSE = config(attention(), max_drafts=2)
 
@@ -13,5 +13,5 @@ def entry(block, tokens, group=0):
 
 def ending(pending):
     with pytest.raises(EpochEnded) as ended:
-        pending.result(PATIENCE)
+        pending.result(TIMEOUT)
     return ended.value

@@ -5,8 +5,8 @@ import pytest
 from kvkeeper.client import EpochEnded, IndexEntry, Step
 from kvkeeper.v1.config_pb2 import STATE_MODE_PER_REQUEST
 from tests.failures.support import DENSE, ending, entry
-from tests.harness import attention, config, eventually, new_request, recurrent, status
-from tests.wire import PATIENCE
+from tests.support.harness import attention, config, eventually, new_request, recurrent, status
+from tests.support.wire import TIMEOUT
 
 HYBRID = config(attention(block_size=4), recurrent(block_size=4))
 
@@ -72,10 +72,10 @@ def test_a_boundary_whose_block_has_gone_to_another_request_is_not_safe(rig):
 def test_a_cache_without_groups_recovers_from_a_step_that_names_blocks(rig):
     encoder = rig(config(num_blocks=0))
     pending = encoder.scheduler.submit(new_request("a", 4, zero=[3], copies=[(1, 2)]))
-    encoder.worker.next_frame(PATIENCE)
+    encoder.worker.next_frame(TIMEOUT)
     encoder.worker.close()
     with pytest.raises(EpochEnded, match="the worker failed"):
-        pending.result(PATIENCE)
+        pending.result(TIMEOUT)
 
 
 def test_a_boundary_block_that_became_anothers_copy_is_not_safe(rig):
@@ -85,7 +85,7 @@ def test_a_boundary_block_that_became_anothers_copy_is_not_safe(rig):
     cache.run(new_request("b", 4, [3]))
     cache.run(Step(copies=[(3, 1)], publish=[IndexEntry(0, 1, 4, bytes(32))]))
     cache.scheduler.submit(Step({"a": 1}))
-    cache.worker.next_frame(PATIENCE)
+    cache.worker.next_frame(TIMEOUT)
     assert cache.scheduler.end_epoch("a test").safe_tokens == {"a": 0, "b": 4}
 
 

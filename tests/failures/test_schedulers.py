@@ -8,15 +8,15 @@ from kvkeeper.client import Client, LiveRequest, Step
 from kvkeeper.v1.errors import Aborted, FailedPrecondition
 from kvkeeper.v1.step_pb2 import StreamStepsRequest
 from tests.failures.support import DENSE, ending, entry
-from tests.harness import both_ways, eventually, new_request, status
-from tests.puppets import Puppet, SchedulerRole
-from tests.wire import FIRST, PATIENCE, Proxy, Wire
+from tests.support.harness import both_ways, eventually, new_request, status
+from tests.support.subprocesses import SchedulerRole, Subprocess
+from tests.support.wire import FIRST, TIMEOUT, Proxy, Wire
 
 
 @both_ways
 def test_a_killed_schedulers_successor_finds_its_requests_and_its_last_work(rig, client, local):
     dense = rig(DENSE)
-    with Puppet(SchedulerRole, client.address, dense.name, local) as dead:
+    with Subprocess(SchedulerRole, client.address, dense.name, local) as dead:
         dead.submit({"tokens": {"a": 16}, "admit": {"a": 0}, "blocks": {"a": [[1, 2]]}})
         dead.submit({"tokens": {"a": 3}, "drafts": {"a": 2}, "publish": [entry(1, 16)]})
         dead.submit({"release": ["a"]})  # Waits behind the drafts, unchecked.
@@ -26,7 +26,7 @@ def test_a_killed_schedulers_successor_finds_its_requests_and_its_last_work(rig,
         eventually(lambda: status(dense).queued_steps == 2)
         assert not opening.done()
         for accepted in (None, [2]):
-            dense.worker.next_frame(PATIENCE).done(accepted)
+            dense.worker.next_frame(TIMEOUT).done(accepted)
         dense.scheduler.close()
         dense.scheduler = opening.result()
     assert dense.scheduler.requests() == [LiveRequest("a", 18, [[1, 2]])]
@@ -59,7 +59,7 @@ def test_after_a_cut_every_step_applies_once(proxied, lost, run_before):
 
     def serve(count):
         for _ in range(count):
-            frame = proxied.worker.next_frame(PATIENCE)
+            frame = proxied.worker.next_frame(TIMEOUT)
             positions.extend(frame.positions.tolist())
             frame.done(attachment=b"%d" % positions[-1])
 
@@ -70,7 +70,7 @@ def test_after_a_cut_every_step_applies_once(proxied, lost, run_before):
     pending.append(proxied.scheduler.submit(Step({"a": 1})))
     with ThreadPoolExecutor() as threads:
         threads.submit(serve, 4 - run_before)
-        assert [each.result(PATIENCE).attachment for each in pending] == [b"3", b"4", b"5", b"6"]
+        assert [each.result(TIMEOUT).attachment for each in pending] == [b"3", b"4", b"5", b"6"]
     assert proxied.client.requests(proxied.name) == [LiveRequest("a", 7, [[1]])]
 
 
@@ -98,7 +98,7 @@ def test_a_refusal_that_a_cut_has_lost_is_heard_again(proxied):
     assert not refused.done(0.05)
     proxied.proxy.cut()
     with pytest.raises(Aborted, match="too few blocks"):
-        behind.result(PATIENCE)
+        behind.result(TIMEOUT)
     assert proxied.run(Step({"a": 1})).number == 2
 
 
@@ -106,8 +106,8 @@ def test_a_refusal_that_a_cut_has_lost_is_heard_again(proxied):
 def test_a_failure_during_a_cut_is_heard_after_the_answers_before_it(proxied):
     proxied.proxy.loses = "answers"
     done, failed = (proxied.scheduler.submit(Step({"a": 1})) for _ in range(2))
-    proxied.worker.next_frame(PATIENCE).done()
-    proxied.worker.next_frame(PATIENCE)
+    proxied.worker.next_frame(TIMEOUT).done()
+    proxied.worker.next_frame(TIMEOUT)
     proxied.worker.close()
     eventually(lambda: status(proxied).header.epoch == 2)
     proxied.proxy.cut()
@@ -121,7 +121,7 @@ def test_a_failure_just_after_a_reconnection_loses_no_answer(rig, client, local)
     with Wire(client, dense.name, local) as wire:
         wire.send(1, **FIRST)
         wire.send(2, rows=[0])
-        frame, _ = dense.worker.next_frame(PATIENCE), dense.worker.next_frame(PATIENCE)
+        frame, _ = dense.worker.next_frame(TIMEOUT), dense.worker.next_frame(TIMEOUT)
         wire.join()
         frame.done()
         dense.worker.close()
@@ -136,7 +136,7 @@ def test_a_join_that_a_broken_link_delivers_late_does_not_end_the_session(rig, c
     late = StreamStepsRequest(join=dense.scheduler._session.join)
     (answer,) = client._endpoint.steps.StreamSteps(iter([late]))
     assert answer.HasField("joined")
-    assert dense.scheduler.run(Step(), PATIENCE).number == 2
+    assert dense.scheduler.run(Step(), TIMEOUT).number == 2
 
 
 @both_ways
@@ -146,4 +146,4 @@ def test_a_scheduler_whose_client_is_closed_says_so_when_it_must_reconnect(rig, 
         scheduler = client.scheduler(dense.name, local=local)
         scheduler.run(Step())
     with pytest.raises(FailedPrecondition, match="client has been closed"):
-        scheduler.run(Step(), PATIENCE)
+        scheduler.run(Step(), TIMEOUT)

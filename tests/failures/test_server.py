@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client, Step
+from kvkeeper.demo.server_process import ServerProcess
 from kvkeeper.v1.errors import FailedPrecondition, Unavailable
 from tests.failures.support import DENSE
-from tests.harness import both_ways, eventually, new_request, status
-from tests.wire import PATIENCE
+from tests.support.harness import both_ways, eventually, new_request, status
+from tests.support.wire import TIMEOUT
 
 
 def test_a_dead_server_is_reported_to_all_and_its_successor_is_a_new_incarnation():
@@ -31,8 +31,8 @@ def test_a_dead_server_is_reported_to_all_and_its_successor_is_a_new_incarnation
                 assert not busy.arena.any()
                 busy.arena.fill_(7)
                 pending = scheduler.submit(new_request("a", 3, [1]))
-                workers.append((busy, busy.next_frame(PATIENCE)))
-                waits += [threads.submit(w, PATIENCE) for w in (pending.result, standby.next_frame)]
+                workers.append((busy, busy.next_frame(TIMEOUT)))
+                waits += [threads.submit(w, TIMEOUT) for w in (pending.result, standby.next_frame)]
 
             server.process.send_signal(how)
             server.process.wait()
@@ -61,7 +61,7 @@ def test_a_scheduler_that_reconnects_to_a_new_incarnation_is_told(proxied, clien
     client.delete_cache(proxied.name)
     client.create_cache(proxied.name, DENSE)
     with pytest.raises(FailedPrecondition, match="is a new one: its content is gone"):
-        proxied.scheduler.run(Step({"a": 1}), PATIENCE)
+        proxied.scheduler.run(Step({"a": 1}), TIMEOUT)
     assert status(proxied).next_step == 1
 
 
@@ -71,4 +71,4 @@ def test_sigterm_stops_the_server_whichever_thread_it_reaches():
         thread = max(map(int, os.listdir(f"/proc/{pid}/task")))
         eventually(lambda: ") S " in Path(f"/proc/{pid}/stat").read_text())
         assert ctypes.CDLL(None).tgkill(pid, thread, signal.SIGTERM) == 0
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(TIMEOUT) == 0

@@ -13,18 +13,18 @@ from pathlib import Path
 
 import pytest
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client, KvkeeperError, Step
 from kvkeeper.client.batcher import Batcher, drive
+from kvkeeper.demo.server_process import ServerProcess
 from kvkeeper.v1.cache_pb2 import AttachWorkerRequest
 from kvkeeper.v1.errors import ResourceExhausted, Unavailable
 from kvkeeper.v1.local_pb2 import Hello, Welcome
-from tests import toy_engine
 from tests.failures.support import DENSE, ending, entry
-from tests.harness import both_ways, config, eventually, new_request, recurrent, status
-from tests.puppets import Puppet, WorkerRole, channel_of
-from tests.toy_configs import CROWDED
-from tests.wire import PATIENCE
+from tests.support import toy_engine
+from tests.support.harness import both_ways, config, eventually, new_request, recurrent, status
+from tests.support.subprocesses import Subprocess, WorkerRole, channel_of
+from tests.support.toy_configs import CROWDED
+from tests.support.wire import TIMEOUT
 
 STAGES = "scan", "check", "commit", "frame", "launch", "move", "wait", "settle", "publish", "answer"
 
@@ -118,7 +118,7 @@ def test_a_state_whose_post_copy_failed_is_not_indexed(rig, arm):
     states = rig(config(recurrent(drafts=2), max_drafts=2))
     states.run(new_request("a", 3, [1, 2, 3, 4]))
     pending = states.scheduler.submit(Step({"a": 3}, drafts={"a": 2}, publish=[entry(1, 4)]))
-    frame = states.worker.next_frame(PATIENCE)
+    frame = states.worker.next_frame(TIMEOUT)
     arm("before move")
     frame.done([3])
     assert ending(pending).safe_tokens == {}
@@ -129,7 +129,7 @@ def test_a_state_whose_post_copy_failed_is_not_indexed(rig, arm):
 def test_no_answer_overtakes_one_that_failed(rig, arm):
     dense = rig(DENSE)
     pending = [dense.scheduler.submit(s) for s in (new_request("a", 3, [1]), Step({"a": 1}))]
-    frames = [dense.worker.next_frame(PATIENCE) for _ in pending]
+    frames = [dense.worker.next_frame(TIMEOUT) for _ in pending]
     arm("before answer")
     for frame in frames:
         frame.done()
@@ -162,23 +162,23 @@ def test_a_failed_dummy_frame_tells_its_worker_why_and_spoils_no_later_one(rig, 
 def test_a_dismissed_workers_lease_is_awaited_without_a_thread(rig, client, arm):
     dense = rig(DENSE)
     dense.scheduler.submit(new_request("a", 3, [1]))
-    dense.worker.next_frame(PATIENCE)
-    arm("thread from crew")
+    dense.worker.next_frame(TIMEOUT)
+    arm("thread from workers")
     dense.scheduler.end_epoch("a test")
     with client.worker(dense.name) as successor:
         dense.scheduler.submit(new_request("b", 2, [1]))
         eventually(lambda: "a failed worker to release" in status(dense).waiting_for)
         dense.worker.close()
-        assert successor.next_frame(PATIENCE).num_tokens == 2
+        assert successor.next_frame(TIMEOUT).num_tokens == 2
 
 
 def test_a_long_answer_that_finds_no_thread_comes_on_a_new_stream(rig, arm, faults):
     dense, attachment = rig(DENSE), bytes(1 << 20)
     pending = dense.scheduler.submit(new_request("a", 3, [1]))
     arm("thread from peers")
-    dense.worker.next_frame(PATIENCE).done(attachment=attachment)
+    dense.worker.next_frame(TIMEOUT).done(attachment=attachment)
     eventually(lambda: not any(faults.iterdir()))
-    assert pending.result(PATIENCE).attachment == attachment
+    assert pending.result(TIMEOUT).attachment == attachment
     assert dense.run(Step({"a": 1})).number == 2
 
 
@@ -187,7 +187,7 @@ def test_a_long_frame_that_finds_no_thread_fails_its_worker(rig, arm):
     arm("thread from peers")
     ending(dense.scheduler.submit(new_request("a", 3, [1], attachment=bytes(1 << 20))))
     with pytest.raises(Unavailable):
-        dense.worker.next_frame(PATIENCE)
+        dense.worker.next_frame(TIMEOUT)
 
 
 def test_a_stream_that_finds_no_thread_is_opened_again(rig, arm):
@@ -212,12 +212,12 @@ def test_a_worker_that_cannot_be_watched_is_refused_and_may_try_again(client, wa
         client.worker(watched)
     with client.worker(watched) as worker, client.scheduler(watched) as scheduler:
         scheduler.submit(new_request("a", 3, [1]))
-        assert worker.next_frame(PATIENCE).num_tokens == 3
+        assert worker.next_frame(TIMEOUT).num_tokens == 3
 
 
 def test_a_successor_waits_for_the_end_of_a_process_that_has_closed_all(client, watched):
     with (
-        Puppet(WorkerRole, client.address, watched) as dying,
+        Subprocess(WorkerRole, client.address, watched) as dying,
         client.worker(watched) as successor,
         client.scheduler(watched) as scheduler,
     ):
@@ -229,7 +229,7 @@ def test_a_successor_waits_for_the_end_of_a_process_that_has_closed_all(client, 
         with pytest.raises(TimeoutError):
             successor.next_frame(0.1)
         os.kill(dying.process.pid, signal.SIGKILL)
-        assert successor.next_frame(PATIENCE).num_tokens == 2
+        assert successor.next_frame(TIMEOUT).num_tokens == 2
 
 
 @pytest.mark.parametrize("answer", ["a file", "another process", "words"])

@@ -8,14 +8,14 @@ import time
 
 import pytest
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client, Step
-from kvkeeper.server import deadline
+from kvkeeper.demo.server_process import ServerProcess
+from kvkeeper.server.session import deadline
 from kvkeeper.v1.errors import Aborted, NotFound
 from tests.failures.support import DENSE, ending
-from tests.harness import Rig, eventually, new_request, status
-from tests.puppets import Puppet, WorkerRole, stop
-from tests.wire import PATIENCE
+from tests.support.harness import Rig, eventually, new_request, status
+from tests.support.subprocesses import Subprocess, WorkerRole, stop
+from tests.support.wire import TIMEOUT
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_a_dropped_worker_leaves_as_a_closed_one_does(vacant, client):
 @pytest.mark.parametrize("reports", ["before the drop", "after it"])
 def test_a_frame_that_outlives_its_worker_does_not_keep_it_attached(vacant, client, reports):
     worker, pending = client.worker(vacant.name), vacant.scheduler.submit(Step({"a": 1}))
-    frame = worker.next_frame(PATIENCE)
+    frame = worker.next_frame(TIMEOUT)
     if reports == "after it":
         worker = None
     frame.done()
@@ -57,10 +57,12 @@ def test_a_dropped_workers_last_tensor_keeps_its_successor_waiting(vacant, clien
     vacant.scheduler.submit(Step({"a": 1}))
     eventually(lambda: "a failed worker to release" in status(vacant).waiting_for)
     del keys
-    assert vacant.worker.next_frame(PATIENCE).number == 2
+    assert vacant.worker.next_frame(TIMEOUT).number == 2
 
 
-@pytest.mark.parametrize("failing", ["torch.zeros_like", "kvkeeper.client.mapping.Mapping._tensor"])
+@pytest.mark.parametrize(
+    "failing", ["torch.zeros_like", "kvkeeper.client.worker.mapping.Mapping._tensor"]
+)
 def test_a_half_built_worker_lets_go_while_its_error_lives(vacant, client, monkeypatch, failing):
     def fail(*_):
         raise MemoryError
@@ -79,7 +81,7 @@ def test_a_dismissal_gets_past_frames_that_the_socket_could_not_take(client, err
     dense = Rig(client, DENSE)
     with dense.scheduler, dense.worker:
         dense.scheduler.submit(new_request("a", 3, [1]))
-        frame = dense.worker.next_frame(PATIENCE)
+        frame = dense.worker.next_frame(TIMEOUT)
         for _ in range(2):
             dense.scheduler.submit(Step({"a": 1}, attachment=bytes(1 << 20)))
         eventually(lambda: status(dense).queued_steps == 3)
@@ -97,13 +99,13 @@ def test_a_paused_server_does_not_blame_its_worker():
         Rig(client, DENSE) as dense,
     ):
         pending = dense.scheduler.submit(new_request("a", 3, [1]))
-        frame = dense.worker.next_frame(PATIENCE)
+        frame = dense.worker.next_frame(TIMEOUT)
         stop(server.process.pid)
         time.sleep(0.7)
         server.process.send_signal(signal.SIGCONT)
         status(dense)  # The deadline's thread has had its turn.
         frame.done()
-        assert pending.result(PATIENCE).number == 1
+        assert pending.result(TIMEOUT).number == 1
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_a_deadline_counts_little_of_a_pause_and_never_passes_in_one(monkeypatch
 
 
 def test_a_forked_child_is_refused_and_leaves_its_parent_at_work(vacant, client):
-    with Puppet(WorkerRole, client.address, vacant.name) as parent:
+    with Subprocess(WorkerRole, client.address, vacant.name) as parent:
         vacant.worker = standby = client.worker(vacant.name)
         pending = vacant.scheduler.submit(Step({"a": 1}))
         parent.take()
@@ -125,7 +127,7 @@ def test_a_forked_child_is_refused_and_leaves_its_parent_at_work(vacant, client)
         assert parent.misbehave_in_a_child() == 0
         assert (standby.kv["attn"][:, 1] == 5).all()
         parent.done()
-        assert pending.result(PATIENCE).number == 2
+        assert pending.result(TIMEOUT).number == 2
 
         vacant.scheduler.submit(Step({"a": 1}))
         parent.take()
@@ -136,7 +138,7 @@ def test_a_forked_child_is_refused_and_leaves_its_parent_at_work(vacant, client)
 
 def test_a_forked_child_hides_neither_its_parents_death_nor_its_free_lease(vacant, client):
     with contextlib.ExitStack() as stack:
-        with Puppet(WorkerRole, client.address, vacant.name) as parent:
+        with Subprocess(WorkerRole, client.address, vacant.name) as parent:
             stack.callback(os.kill, parent.fork(), signal.SIGKILL)
             pending = vacant.scheduler.submit(Step({"a": 1}))
         ending(pending)

@@ -11,16 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client, EpochEnded, Step
 from kvkeeper.client.batcher import Batcher, drive
+from kvkeeper.demo.server_process import ServerProcess
 from kvkeeper.v1.errors import Aborted
-from tests import toy_engine
 from tests.failures.support import DENSE, ending, entry
-from tests.harness import Rig, both_ways, config, eventually, new_request, recurrent, status
-from tests.puppets import Puppet, WorkerRole, serve_toy, start, stop
-from tests.toy_configs import CROWDED
-from tests.wire import PATIENCE
+from tests.support import toy_engine
+from tests.support.harness import Rig, both_ways, config, eventually, new_request, recurrent, status
+from tests.support.subprocesses import Subprocess, WorkerRole, serve_toy, start, stop
+from tests.support.toy_configs import CROWDED
+from tests.support.wire import TIMEOUT
 
 
 @contextlib.contextmanager
@@ -28,9 +28,9 @@ def doomed_worker(rig):
     """Runs the rig's frames in another process, with the rig's own worker as its standby."""
     rig.worker.close()
     eventually(lambda: status(rig).workers == 0)
-    with Puppet(WorkerRole, rig.client.address, rig.name) as puppet:
+    with Subprocess(WorkerRole, rig.client.address, rig.name) as child:
         rig.worker = rig.client.worker(rig.name)
-        yield puppet
+        yield child
 
 
 def no_frame_comes(worker):
@@ -77,7 +77,7 @@ def test_an_idle_scheduler_can_watch_for_a_failure(rig):
     with doomed_worker(dense):
         dense.scheduler.watch(0.01)
     with pytest.raises(EpochEnded) as ended:
-        dense.scheduler.watch(PATIENCE)
+        dense.scheduler.watch(TIMEOUT)
     assert ended.value.safe_tokens == {"a": 3}
     assert dense.run(new_request("a", 1, [1], computed=3)).number == 2
 
@@ -85,7 +85,7 @@ def test_an_idle_scheduler_can_watch_for_a_failure(rig):
 def test_a_standby_that_dies_or_a_worker_that_leaves_between_steps_ends_nothing(rig, client):
     dense = rig(DENSE)
     dense.run(new_request("a", 3, [1]))
-    with Puppet(WorkerRole, client.address, dense.name):
+    with Subprocess(WorkerRole, client.address, dense.name):
         pass
     eventually(lambda: status(dense).workers == 1)
     with doomed_worker(dense) as successor:
@@ -118,7 +118,7 @@ def test_a_hung_worker_is_reported_and_its_blocks_go_to_nobody_until_it_lets_go(
         no_frame_comes(dense.worker)
 
         worker.leave()
-        assert dense.worker.next_frame(PATIENCE).number == 2
+        assert dense.worker.next_frame(TIMEOUT).number == 2
         assert not dense.worker.kv["attn"][:, 1].any()
 
 
@@ -132,7 +132,7 @@ def test_a_child_forked_in_c_holds_the_blocks_while_it_has_the_mapping(rig):
         dense.scheduler.submit(new_request("b", 3, [1]))
         eventually(lambda: "a failed worker to release" in status(dense).waiting_for)
         no_frame_comes(dense.worker)
-    assert dense.worker.next_frame(PATIENCE).positions.tolist() == [0, 1, 2]
+    assert dense.worker.next_frame(TIMEOUT).positions.tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -149,13 +149,13 @@ def test_a_wrong_accepted_count_fails_the_worker_and_moves_nothing(rig, accepted
     states = rig(config(recurrent(drafts=2), max_drafts=2))
     states.run(new_request("a", 3, [1, 2, 3, 4]))
     pending = states.scheduler.submit(Step({"a": 3}, drafts={"a": 2}))
-    frame = states.worker.next_frame(PATIENCE)
+    frame = states.worker.next_frame(TIMEOUT)
     before = states.worker.arena.random_(256).clone()
     frame.done(accepted)
     assert complaint in str(ending(pending))
     assert states.worker.arena.equal(before)
     with pytest.raises(ValueError, match=complaint):
-        states.worker.next_frame(PATIENCE)
+        states.worker.next_frame(TIMEOUT)
 
 
 @pytest.mark.parametrize("name", ["windows", "hybrid"])
@@ -194,7 +194,7 @@ def test_a_deleted_caches_memory_returns_though_its_worker_was_killed(server, cl
 
     client.create_cache(name, DENSE)
     with client.scheduler(name) as scheduler:
-        with Puppet(WorkerRole, client.address, name) as worker:
+        with Subprocess(WorkerRole, client.address, name) as worker:
             pending = scheduler.submit(new_request("a", 3, [1]))
             worker.take()
             inode = str(worker.inode())

@@ -2,7 +2,7 @@
 
 from benchmarks.gpu.report import sized
 from tests.gpu.support import ON_GPU
-from tests.harness import Rig, attention, config, eventually, new_request
+from tests.support.harness import Rig, attention, config, eventually, new_request
 
 pytestmark = ON_GPU
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from cuda.bindings import driver
 
-from kvkeeper.kernels import cuda_executor
-from kvkeeper.kernels.launches import FRAME, HOST_ARRAYS, MOVE, encode
+from kvkeeper.kernels.triton import cuda_executor
+from kvkeeper.kernels.triton.launches import FRAME, HOST_ARRAYS, MOVE, encode
 from kvkeeper.v1.errors import FailedPrecondition
 from kvkeeper.v1.local_pb2 import KernelBinary
 
@@ -60,7 +60,7 @@ def test_each_kernel_gets_its_memory_its_work_and_null_for_the_rest(launched):
         encode(FRAME, (3, 1), [frame_work]),
         encode(MOVE, (9, 2), [move_work]),
     )
-    executor.run(b"".join(launches), slot=1, stream=77)
+    executor.run(b"".join(launches), buffer_index=1, stream=77)
 
     assert [frame[:5].tolist() for frame in frames] == [[0] * 5, [2, 2, 2, 2, 0]]
     work = launched[0][1][1]

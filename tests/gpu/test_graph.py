@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.decoding import BLOCK_SIZE, cache_config
 from benchmarks.gpu.report import IS_REHEARSAL, sized
-from kvkeeper.client.worker import LAUNCHERS
+from kvkeeper.client.worker.worker import LAUNCHERS
 from tests.gpu.support import ON_GPU, Decodes
 
 pytestmark = ON_GPU

@@ -11,12 +11,12 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 
 from benchmarks.gpu.report import sized
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client, EpochEnded, Step
+from kvkeeper.demo.server_process import ServerProcess
 from kvkeeper.v1.errors import Unavailable
 from tests.gpu.support import ON_GPU
-from tests.harness import attention, config, eventually, new_request
-from tests.puppets import Puppet, WorkerRole
+from tests.support.harness import attention, config, eventually, new_request
+from tests.support.subprocesses import Subprocess, WorkerRole
 
 pytestmark = ON_GPU
 
@@ -46,7 +46,7 @@ def test_a_killed_workers_kernel_writes_nothing_once_its_successor_starts(client
     client.create_cache(name, config(attention()))
     with (
         client.scheduler(name) as scheduler,
-        Puppet(Counting, client.address, name) as doomed,
+        Subprocess(Counting, client.address, name) as doomed,
         client.worker(name) as successor,
     ):
         counter, pending = counter_of(successor), scheduler.submit(step)

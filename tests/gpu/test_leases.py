@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from kvkeeper.client.mapping import Mapping
+from kvkeeper.client.worker.mapping import Mapping
 from kvkeeper.config.resolve import resolve
 from kvkeeper.ipc import lease
 from kvkeeper.ipc.cuda_lease import share_until_exit
@@ -14,7 +14,7 @@ from kvkeeper.ipc.host_memory import HostRegion
 from kvkeeper.kernels.backends import frame_layout
 from kvkeeper.v1.errors import FailedPrecondition
 from kvkeeper.v1.local_pb2 import Welcome
-from tests.harness import attention, config, eventually
+from tests.support.harness import attention, config, eventually
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import torch
 
 from benchmarks.decoding import BLOCK_SIZE, cache_config
 from benchmarks.gpu.report import sized
-from kvkeeper.client.worker import LAUNCHERS
+from kvkeeper.client.worker.worker import LAUNCHERS
 from kvkeeper.config.resolve import resolve
 from tests.gpu.support import ON_GPU, Decodes
-from tests.harness import attention, config, recurrent
+from tests.support.harness import attention, config, recurrent
 
 pytestmark = ON_GPU
 

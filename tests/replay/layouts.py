@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client
-from tests.harness import Rig
+from kvkeeper.demo.server_process import ServerProcess
 from tests.replay.header import config_from_header
+from tests.support.harness import Rig
 
 
 def replay_layouts(path, client=None):

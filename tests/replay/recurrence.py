@@ -6,7 +6,7 @@ unknowns are equal: the request's and those that its blocks were computed from.
 
 import itertools
 
-from kvkeeper.config.geometry import block_span, is_attention
+from kvkeeper.config.geometry import is_attention, tokens_per_block
 from tests.replay.trace import rank_configs, with_rows
 
 
@@ -68,7 +68,7 @@ def _blocks_ending(config, row, first, certain, last):
     A run leaves no recurrent state before its last certain token.
     """
     for index, (group, blocks) in enumerate(zip(config.groups, row, strict=True)):
-        span = block_span(config, group)
+        span = tokens_per_block(config, group)
         ends = range(first // span * span + span, last + 1, span)
         for end in ends if is_attention(group) else ends[-1:]:
             if is_attention(group) or end >= certain:

@@ -8,7 +8,7 @@ from itertools import chain, count, islice
 
 from kvkeeper.client import Step
 from kvkeeper.config.geometry import ceil_div
-from tests.harness import attention, config
+from tests.support.harness import attention, config
 
 
 def replay_splits(stage, cases):

@@ -8,8 +8,8 @@ import sys
 import uuid
 from pathlib import Path
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client, Ranks
+from kvkeeper.demo.server_process import ServerProcess
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,7 +23,7 @@ def start_server(kernels="auto", device="auto"):
     flags = "--kernels", kernels, "--device", device, "--log-level", "warning"
     if kernels != "triton":
         return ServerProcess(*flags)
-    command = sys.executable, "-m", "tests.shuffled", "serve"
+    command = sys.executable, "-m", "tests.support.shuffled", "serve"
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return ServerProcess(*flags, command=command, env={"PYTHONPATH": path})
 

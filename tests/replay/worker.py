@@ -11,7 +11,7 @@ import torch
 from kvkeeper.client import Client
 from kvkeeper.config.geometry import is_attention
 from tests.replay.marks import Marks
-from tests.toy import Toy
+from tests.support.toy import Toy
 
 
 class Reader:

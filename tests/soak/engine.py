@@ -5,9 +5,9 @@ import os
 import signal
 import time
 
-from tests.puppets import start, stop
 from tests.soak import roles
-from tests.wire import PATIENCE
+from tests.support.subprocesses import start, stop
+from tests.support.wire import TIMEOUT
 
 WORKER_TIMEOUT = 0.25
 
@@ -22,7 +22,7 @@ class Engine:
 
     def wait_for(self, condition, what):
         """Fails if it does not come, or if any process that should run has ended."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             for process in (self._scheduler, *self._workers):
                 assert process.is_alive(), f"status {process.exitcode}: {self._board.last_words}"
@@ -168,6 +168,6 @@ class Engine:
 
     @staticmethod
     def _await_exit(process):
-        process.join(PATIENCE)
+        process.join(TIMEOUT)
         process.kill()
         assert process.exitcode == 0, f"a process that should end has status {process.exitcode}"

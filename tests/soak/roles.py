@@ -11,7 +11,7 @@ from functools import partial
 from kvkeeper.client import Client
 from kvkeeper.client.batcher import Batcher, drive
 from kvkeeper.v1.errors import Aborted, FailedPrecondition, ResourceExhausted, Unavailable
-from tests import toy_engine
+from tests.support import toy_engine
 
 _REQUESTS_AT_ONCE = 3
 

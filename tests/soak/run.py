@@ -10,14 +10,14 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client
-from tests.harness import eventually
-from tests.puppets import forks
+from kvkeeper.demo.server_process import ServerProcess
 from tests.soak.engine import WORKER_TIMEOUT, Engine
 from tests.soak.roles import Board
-from tests.toy_configs import CROWDED
-from tests.wire import PATIENCE, Proxy
+from tests.support.harness import eventually
+from tests.support.subprocesses import forks
+from tests.support.toy_configs import CROWDED
+from tests.support.wire import TIMEOUT, Proxy
 
 
 class Footprint(NamedTuple):
@@ -74,7 +74,7 @@ def soak(steps, faults, rounds, seed=0, caches=tuple(CROWDED), report=print):
             )
         with engine_on(caches[0]) as engine:
             engine.run_until(0)
-            eventually(lambda: client.get_cache(caches[0]).status.workers == 2, PATIENCE)
+            eventually(lambda: client.get_cache(caches[0]).status.workers == 2, TIMEOUT)
             engine.kill_server()
         log.seek(0)
         _, trouble, details = log.read().partition(b"Traceback")
@@ -94,8 +94,8 @@ def _at_rest(client, cache, pid, baseline):
         status = client.get_cache(cache).status
         return not status.workers and not status.has_scheduler
 
-    eventually(is_deserted, PATIENCE)
-    deadline = time.monotonic() + PATIENCE
+    eventually(is_deserted, TIMEOUT)
+    deadline = time.monotonic() + TIMEOUT
     while True:
         time.sleep(0.05)
         now = Footprint.of(pid)

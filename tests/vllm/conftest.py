@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from kvkeeper.cli.server_process import ServerProcess
+from kvkeeper.demo.server_process import ServerProcess
 
 if os.environ.get("VLLM_NO_USAGE_STATS") != "1":
     pytest.exit("source tests/vllm/env.sh first, or run make test-vllm")

@@ -11,8 +11,8 @@ import pytest
 import torch
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client, IndexEntry, Step
+from kvkeeper.demo.server_process import ServerProcess
 from kvkeeper.integrations.vllm import cache_config_from
 from kvkeeper.integrations.vllm.link import Link
 from kvkeeper.integrations.vllm.memory import abandoned_cache

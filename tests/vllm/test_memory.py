@@ -7,9 +7,9 @@ import torch
 from vllm.utils.cpu_resource_utils import MemoryNodeInfo
 from vllm.utils.mem_utils import MemorySnapshot
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client
 from kvkeeper.config import limits
+from kvkeeper.demo.server_process import ServerProcess
 from kvkeeper.integrations.vllm import memory
 from kvkeeper.kernels.backends import frame_layout
 from kvkeeper.v1.errors import FailedPrecondition

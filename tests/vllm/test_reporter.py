@@ -7,7 +7,7 @@ from unittest.mock import Mock, patch
 import pytest
 import torch
 
-from kvkeeper.client.frame import Frame
+from kvkeeper.client.worker.frame import Frame
 from kvkeeper.integrations.vllm import reporter
 from kvkeeper.integrations.vllm.reporter import Reporter
 from tests.vllm.test_any_moment import Engine, setting  # noqa: F401

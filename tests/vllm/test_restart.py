@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from kvkeeper.cli.server_process import ServerProcess
 from kvkeeper.client import Client
+from kvkeeper.demo.server_process import ServerProcess
 from tests.vllm.engines import engine, generate, prompt_of
 from tests.vllm.models import SMOLLM
 from tests.vllm.serving import VllmServe

@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 from kvkeeper.cli.plan import model_options, plan_model
-from kvkeeper.server.logs import FORMATS, progress, set_up_logging
+from kvkeeper.server.observability.logs import FORMATS, progress, set_up_logging
 from kvkeeper.server.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ def _set_up_process() -> None:
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # The hard limit is past what the kernel now allows.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
-    os.environ.setdefault("TRITON_CACHE_MANAGER", "kvkeeper.kernels.triton_cache:CheckedFiles")
+    os.environ.setdefault("TRITON_CACHE_MANAGER", "kvkeeper.kernels.triton.cache:CheckedFiles")
 
 
 def _pipe_of_stop_signals() -> int:

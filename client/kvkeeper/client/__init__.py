@@ -1,8 +1,8 @@
 """Clients for schedulers and workers. Only a worker imports torch."""
 
 from kvkeeper.client.client import Client
-from kvkeeper.client.ranks import Ranks
-from kvkeeper.client.scheduler import Pending, Scheduler
+from kvkeeper.client.scheduler.blocking import Pending, Scheduler
+from kvkeeper.client.scheduler.ranks import Ranks
 from kvkeeper.client.step import (
     Embedding,
     EpochEnded,

@@ -6,18 +6,18 @@ import os
 from typing import TYPE_CHECKING, Self
 
 from kvkeeper.client import readback
-from kvkeeper.client.endpoint import Endpoint
-from kvkeeper.client.grpc_channel import Credentials, File
-from kvkeeper.client.scheduler import Scheduler
-from kvkeeper.client.session import Session
+from kvkeeper.client.scheduler.blocking import Scheduler
+from kvkeeper.client.scheduler.protocol import Session
 from kvkeeper.client.step import Index, LiveRequest
+from kvkeeper.client.transport.endpoint import Endpoint
+from kvkeeper.client.transport.grpc_channel import Credentials, File
 from kvkeeper.v1 import cache_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import Unavailable
 
 if TYPE_CHECKING:
-    from kvkeeper.client.aio import AsyncScheduler
-    from kvkeeper.client.worker import Worker
+    from kvkeeper.client.scheduler.aio import AsyncScheduler
+    from kvkeeper.client.worker.worker import Worker
 
 
 class Client:
@@ -105,7 +105,7 @@ class Client:
     async def async_scheduler(
         self, cache: str, *, model_fingerprint: str = "", local: bool = True
     ) -> AsyncScheduler:
-        from kvkeeper.client.aio import AsyncScheduler
+        from kvkeeper.client.scheduler.aio import AsyncScheduler
 
         return await AsyncScheduler._open(
             lambda: Session(self._endpoint, cache, model_fingerprint, local)
@@ -128,7 +128,7 @@ class Client:
         current stream. It defaults to KVKEEPER_LAUNCHER, and then to the server.
         Without `deadline`, a step may take longer than the server's --worker-timeout.
         """
-        from kvkeeper.client.worker import Worker
+        from kvkeeper.client.worker.worker import Worker
 
         return Worker(
             self._endpoint, cache, model_fingerprint, cuda_graphs, poll, launcher, deadline

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from kvkeeper.client.endpoint import Endpoint
 from kvkeeper.client.step import Index, IndexEntry, LiveRequest
+from kvkeeper.client.transport.endpoint import Endpoint
 from kvkeeper.config.limits import HASH_BYTES
 from kvkeeper.v1.cache_pb2 import ListRequestsRequest, ReadIndexRequest
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kvkeeper.ipc.frame_layout import HEADER
-from kvkeeper.kernels.jit import helper, jit
+from kvkeeper.kernels.compiler.jit import helper, jit
 from kvkeeper.kernels.tables import CELL, Int32s, Int64s, Records, Tables, copy_cell, record
 
 REQUEST = record(
-    tenant="i8",  # as in ROW; 0 in a dummy batch
+    admitted_serial="i8",  # as in ROW; 0 in a dummy batch
     row="u4",  # Numba tests every signed index for counting from the end
     source="i4",  # index in the step's own order...
     source_token="i4",  # ...and that of its first token

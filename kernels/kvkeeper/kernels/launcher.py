@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvkeeper.config.segments import Segment
-from kvkeeper.kernels.cpu_frame import run_spans
-from kvkeeper.kernels.cpu_moves import CpuMover
-from kvkeeper.kernels.jit import entry
-from kvkeeper.kernels.spans import Spans
+from kvkeeper.kernels.compiler.jit import entry
+from kvkeeper.kernels.cpu.frame import run_fill_ops
+from kvkeeper.kernels.cpu.moves import CpuMover
+from kvkeeper.kernels.fill_ops import FillOps
 from kvkeeper.kernels.tables import Int32s, Tables
 
 
@@ -20,10 +20,10 @@ class Launcher(Protocol):
     kernels: bytes
     """The encoded `Kernels`, with which a worker can run launches. Empty if there are none."""
 
-    def build_frame(self, slot: int) -> bytes:
+    def build_frame(self, buffer_index: int) -> bytes:
         """Runs the spans in use into a frame, or else returns the launches that do."""
 
-    def launch(self, launches: bytes, slot: int) -> None:
+    def launch(self, launches: bytes, buffer_index: int) -> None:
         """Starts what `build_frame` has returned."""
 
     def move(self, moves: Int32s) -> int:
@@ -46,20 +46,20 @@ class CpuLauncher:
     def __init__(
         self,
         tables: Tables,
-        spans: Spans,
+        fill_ops: FillOps,
         frames: Sequence[NDArray[np.uint8]],
         arena: NDArray[np.uint8],
         sets: Sequence[Sequence[Segment]],
     ) -> None:
-        self._arguments = [(tables, spans, f.view(np.int32), f.view(np.int64)) for f in frames]
-        self._run_spans = entry(run_spans, *self._arguments[0])
+        self._arguments = [(tables, fill_ops, f.view(np.int32), f.view(np.int64)) for f in frames]
+        self._run_fill_ops = entry(run_fill_ops, *self._arguments[0])
         self._mover = CpuMover(arena, sets)
 
-    def build_frame(self, slot: int) -> bytes:
-        self._run_spans(*self._arguments[slot])
+    def build_frame(self, buffer_index: int) -> bytes:
+        self._run_fill_ops(*self._arguments[buffer_index])
         return b""
 
-    def launch(self, launches: bytes, slot: int) -> None:
+    def launch(self, launches: bytes, buffer_index: int) -> None:
         pass
 
     def move(self, moves: Int32s) -> int:

@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvkeeper.config.segments import Segment
-from kvkeeper.kernels.jit import entry, jit
+from kvkeeper.kernels.compiler.jit import entry, jit
 from kvkeeper.v1.errors import InvalidArgument
 
 MOVE = np.dtype(np.int32)
-SET, SOURCE, TEMPORAL_SOURCE, TARGET, SHIFT = range(MOVE_COLUMNS := 5)
+SET, SOURCE, TEMPORAL_SOURCE, TARGET, SHIFT = range(MOVE_FIELDS := 5)
 
 # A tile is a part of a segment with all its rows, so that no two tiles meet in a shift.
 # Its columns are a `Segment`'s, then its widest aligned access, then its size if it is one
@@ -37,7 +37,7 @@ SET, SOURCE, TEMPORAL_SOURCE, TARGET, SHIFT = range(MOVE_COLUMNS := 5)
     IS_WINDOW,
     ACCESS_BYTES,
     RUN_BYTES,
-) = range(TILE_COLUMNS := 10)
+) = range(TILE_FIELDS := 10)
 
 WIDEST_ACCESS = 16
 
@@ -65,7 +65,7 @@ class MoveTable:
     def __init__(self, sets: Sets, arena_bytes: int, tile_bytes: int) -> None:
         tiles = [[row for segment in set_ for row in _tiles(segment, tile_bytes)] for set_ in sets]
         self.tiles = np.array([row for rows in tiles for row in rows], np.int64)
-        self.tiles = self.tiles.reshape(-1, TILE_COLUMNS)
+        self.tiles = self.tiles.reshape(-1, TILE_FIELDS)
         self.set_starts = np.cumsum([0, *map(len, tiles)], dtype=np.int64)
         """Set s has the tiles from `set_starts[s]` up to `set_starts[s + 1]`."""
 
@@ -85,13 +85,13 @@ class MoveTable:
         self._count = entry(_count, self._window_bytes, self._other_bytes, self._blocks, NO_MOVES)
 
 
-NO_MOVES: Moves = np.empty((0, MOVE_COLUMNS), MOVE)
+NO_MOVES: Moves = np.empty((0, MOVE_FIELDS), MOVE)
 
 
 def bytes_moved(table: MoveTable, moves: Moves) -> int:
     """The bytes that `moves` write. Refuses moves that would leave the arena."""
-    if moves.dtype != MOVE or moves.shape[1:] != (MOVE_COLUMNS,) or not moves.flags.c_contiguous:
-        raise InvalidArgument(f"moves must be a C-contiguous int32 array [n, {MOVE_COLUMNS}]")
+    if moves.dtype != MOVE or moves.shape[1:] != (MOVE_FIELDS,) or not moves.flags.c_contiguous:
+        raise InvalidArgument(f"moves must be a C-contiguous int32 array [n, {MOVE_FIELDS}]")
     total = table._count(table._window_bytes, table._other_bytes, table._blocks, moves)
     if total < 0:
         raise InvalidArgument(f"move {moves[~total].tolist()} is outside the cache")

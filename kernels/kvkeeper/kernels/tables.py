@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvkeeper.config.geometry import block_span, cp_world, kernel_split, row_width
-from kvkeeper.kernels.jit import helper
+from kvkeeper.config.geometry import cp_world, kernel_split, row_width, tokens_per_block
+from kvkeeper.kernels.compiler.jit import helper
 from kvkeeper.v1 import config_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -43,7 +43,7 @@ OTHER_MODEL = 2
 GROUP = record(
     kind="i8",
     block_size="i8",
-    span="i8",  # tokens per block id, over all context-parallel ranks
+    tokens_per_block="i8",  # tokens per block id, over all context-parallel ranks
     split="i8",  # kernel blocks per block
     window="i8",  # 0 where no block is ever left behind
     table_start="i8",
@@ -52,7 +52,7 @@ GROUP = record(
     chunk_size="i8",
 )
 ROW = record(
-    tenant="i8",  # serial of the step that admitted the request; 0 in a free row
+    admitted_serial="i8",  # serial of the step that admitted the request; 0 in a free row
     computed="i8",
     origin="i8",
 )
@@ -60,7 +60,7 @@ CELL = record(  # one group's part of a row
     length="i4",
     kept="i4",  # entries that were there before the step; the rest are in its columns...
     fresh="i4",  # ...from this index of the appended blocks
-    state_column="i4",  # where the running state is; -1 before there is one
+    state_index="i4",  # where the running state is; -1 before there is one
     state_block="i4",  # the entry there, to spare most steps a look at the row; 0 if not known
     accepted="i4",
 )
@@ -98,11 +98,11 @@ class Tables(NamedTuple):
 def copy_cell(target: np.record, source: np.record) -> None:
     """Numba assigns a whole record byte by byte."""
     target.length, target.kept, target.fresh = source.length, source.kept, source.fresh
-    target.state_column, target.state_block = source.state_column, source.state_block
+    target.state_index, target.state_block = source.state_index, source.state_block
     target.accepted = source.accepted
 
 
-def past_columns(group: np.record, tokens: int) -> tuple[int, int]:
+def past_blocks(group: np.record, tokens: int) -> tuple[int, int]:
     """The range of a row that a request reads its past from, if it goes on after so many tokens.
 
     Both Python and compiled code call it.
@@ -111,11 +111,11 @@ def past_columns(group: np.record, tokens: int) -> tuple[int, int]:
         return 0, 0
     if group["kind"] == Kind.PER_REQUEST.value:
         return 0, 1
-    last = (tokens - 1) // group["span"]
+    last = (tokens - 1) // group["tokens_per_block"]
     if group["kind"] != Kind.ATTENTION.value:
         return last, last + 1
     oldest = max(tokens - group["window"] + 1, 0) if group["window"] else 0
-    return oldest // group["span"], last + 1
+    return oldest // group["tokens_per_block"], last + 1
 
 
 def kind_of(group: Group) -> Kind:
@@ -140,7 +140,7 @@ def new_tables(config: CacheConfig) -> Tables:
         groups[index] = (
             kind,
             group.block_size,
-            block_span(config, group),
+            tokens_per_block(config, group),
             kernel_split(group),
             group.attention.window,
             table_start,

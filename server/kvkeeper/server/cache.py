@@ -13,12 +13,12 @@ from kvkeeper.config.limits import MAX_STEPS_AHEAD
 from kvkeeper.ipc.cuda_lease import pidfd_of
 from kvkeeper.ipc.signals import BOUND, DUMMY_READY, KERNELS, SIGNAL
 from kvkeeper.kernels.tables import Records
-from kvkeeper.server.crew import Crew, Worker
-from kvkeeper.server.deadline import Deadline
-from kvkeeper.server.dispatch import Launching
 from kvkeeper.server.peers import Peer, QueuePeer, SocketPeer, hang_up
-from kvkeeper.server.pipeline import Pipeline
-from kvkeeper.server.store import Store
+from kvkeeper.server.session.deadline import Deadline
+from kvkeeper.server.session.dispatch import Launching
+from kvkeeper.server.session.parts import Store
+from kvkeeper.server.session.pipeline import Pipeline
+from kvkeeper.server.session.workers import Worker, WorkerSet
 from kvkeeper.v1 import cache_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import Aborted, FailedPrecondition, KvkeeperError
@@ -44,7 +44,7 @@ class Cache:
         self._session = b""
         self._scheduler: Peer | None = None
         self._last_ending = EpochEnded()
-        self._crew = Crew(store, self._pipeline, self._lock)
+        self._crew = WorkerSet(store, self._pipeline, self._lock)
         self._deadline = Deadline()
         self.watches_processes = store.memory.placement.device != "cpu"
         """Whether a worker's kernels can outlive its lease, so that its process must be watched."""
@@ -85,7 +85,7 @@ class Cache:
                         session=session,
                         next_step=pipeline.next_number,
                         max_steps_ahead=MAX_STEPS_AHEAD,
-                        rows=self._store.ledger.roster.ids,
+                        rows=self._store.block_tables.request_table.ids,
                     )
             time.sleep(0.001)
 
@@ -205,8 +205,8 @@ class Cache:
     def build_dummy(self, worker: Worker, *shape: int) -> None:
         with self._lock:
             if worker in self._crew.members:
-                self._store.frames.build_dummy(worker.dummy_slot, *shape)
-                worker.peer.send(SIGNAL.pack(DUMMY_READY, worker.dummy_slot, 0))
+                self._store.frames.build_dummy(worker.dummy_buffer, *shape)
+                worker.peer.send(SIGNAL.pack(DUMMY_READY, worker.dummy_buffer, 0))
                 if worker.peer is self._pipeline.worker:  # It is warming up, not hung.
                     self._pipeline.worker_since = time.perf_counter()
 
@@ -272,7 +272,7 @@ class Cache:
             header=self.header,
             device=self._store.memory.placement.device,
             memory_bytes=self.memory_bytes,
-            live_requests=len(self._store.ledger.roster.ids),
+            live_requests=len(self._store.block_tables.request_table.ids),
             blocks_in_use=occupancy.in_use,
             blocks_indexed=occupancy.indexed,
             occupancy=occupancy.picture,
@@ -285,11 +285,11 @@ class Cache:
 
     @property
     def prefix_hit_tokens(self) -> int:
-        return self._store.ledger.roster.prefix_hit_tokens
+        return self._store.block_tables.request_table.prefix_hit_tokens
 
     def live_requests(self) -> list[cache_pb2.LiveRequest]:
         with self._open():
-            return self._store.ledger.live_requests()
+            return self._store.block_tables.live_requests()
 
     def index_entries(self) -> tuple[cache_pb2.Header, Records]:
         """With the header of that moment, which has the entries' generation."""

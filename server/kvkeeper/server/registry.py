@@ -13,8 +13,8 @@ from kvkeeper.ipc.free_memory import free_address_space, host_free_bytes
 from kvkeeper.kernels.footprint import bookkeeping_bytes, overhead_bytes
 from kvkeeper.server.cache import Cache
 from kvkeeper.server.devices import Device
-from kvkeeper.server.index import ENTRY
-from kvkeeper.server.store import Store
+from kvkeeper.server.session.parts import Store
+from kvkeeper.server.store.index import ENTRY
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import (
     AlreadyExists,

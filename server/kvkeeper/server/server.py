@@ -13,13 +13,13 @@ import grpc
 
 from kvkeeper.config.sizes import format_size, parse_size
 from kvkeeper.ipc.hosts import join_address
-from kvkeeper.server.access import Access
+from kvkeeper.server.api.ports import bind, free_address, grpc_server, probe_server, tcp_server
+from kvkeeper.server.api.socket_folder import SocketFolder
+from kvkeeper.server.api.thread_pool import ThreadPool
+from kvkeeper.server.auth.access import Access
 from kvkeeper.server.devices import open_device
-from kvkeeper.server.ports import bind, free_address, grpc_server, probe_server, tcp_server
 from kvkeeper.server.settings import Settings
-from kvkeeper.server.socket_folder import SocketFolder
 from kvkeeper.server.supervisor import Supervisor
-from kvkeeper.server.thread_pool import ThreadPool
 from kvkeeper.server.warm_up import warm_up
 from kvkeeper.v1.errors import (
     FailedPrecondition,
@@ -30,7 +30,7 @@ from kvkeeper.v1.errors import (
 )
 
 if TYPE_CHECKING:
-    from kvkeeper.server.discovery import Discovery
+    from kvkeeper.server.api.discovery import Discovery
 
 logger = logging.getLogger(__name__)
 
@@ -76,8 +76,8 @@ class Server:
         self.registry = Registry(device, device.is_cuda or settings.kernels == "triton", most_bytes)
 
     def start(self) -> None:
-        from kvkeeper.server.local_socket import LocalListener
-        from kvkeeper.server.services import Services
+        from kvkeeper.server.api.local_socket import LocalListener
+        from kvkeeper.server.api.services import Services
 
         stack, access, ports, pool = self._stack, self._access, self._ports, self._pool
         stack.callback(pool.shutdown)
@@ -112,7 +112,7 @@ class Server:
             ) from None
 
     def _add_discovery(self, servers: list[grpc.Server]) -> None:
-        from kvkeeper.server.discovery import Discovery
+        from kvkeeper.server.api.discovery import Discovery
 
         self._discovery = discovery = Discovery()
         for server in servers:
@@ -131,8 +131,8 @@ class Server:
 
     def _open_metrics(self, host: str, port: int) -> Callable[[], None]:
         """Returns the loop that serves them."""
-        from kvkeeper.server.metrics import metrics_of
-        from kvkeeper.server.metrics_server import MetricsServer
+        from kvkeeper.server.observability.metrics import metrics_of
+        from kvkeeper.server.observability.metrics_server import MetricsServer
 
         http = MetricsServer((host, port), metrics_of(self.registry, self._access.denials))
         self._stack.callback(http.close)

@@ -3,16 +3,16 @@
 import os
 
 from kvkeeper.config.resolve import resolve
-from kvkeeper.kernels.folders import writing_kernels
+from kvkeeper.kernels.compiler.folders import writing_kernels
 from kvkeeper.server.devices import Device, open_device
-from kvkeeper.server.logs import progress
+from kvkeeper.server.observability.logs import progress
 from kvkeeper.v1.config_pb2 import STATE_KIND_TEMPORAL, CacheConfig
 
 
 def warm_up(device: Device | None = None) -> None:
     """On a GPU, it also shows at once whether the driver takes the kernels and shares memory."""
     with progress("compiling kernels, which later starts load from disk"):
-        from kvkeeper.kernels.numba_cache import CACHE_FOLDER
+        from kvkeeper.kernels.compiler.cache import CACHE_FOLDER
 
         # It need not be writable: it may hold all the kernels already.
         with writing_kernels(CACHE_FOLDER, "NUMBA_CACHE_DIR"):
@@ -22,7 +22,7 @@ def warm_up(device: Device | None = None) -> None:
 
 def _build_a_small_cache(device: Device) -> None:
     from kvkeeper.kernels.backends import all_backends
-    from kvkeeper.server.store import Store
+    from kvkeeper.server.session.parts import Store
 
     config = CacheConfig(num_blocks=2, max_requests=1, max_batch_tokens=1, max_model_len=1)
     for name, backend in all_backends().items():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvkeeper.config.geometry import block_span, ceil_div, is_attention, row_width
+from kvkeeper.config.geometry import ceil_div, is_attention, row_width, tokens_per_block
 from kvkeeper.v1.config_pb2 import STATE_MODE_EXTERNAL, STATE_MODE_PER_REQUEST, CacheConfig, Group
 from kvkeeper.v1.errors import InvalidArgument
 
@@ -52,7 +52,11 @@ class GroupRule:
 
 def group_rule(config: CacheConfig, index: int, lookahead: int) -> GroupRule:
     group: Group = config.groups[index]
-    span, width, spare = block_span(config, group), row_width(config, group), config.max_drafts
+    span, width, spare = (
+        tokens_per_block(config, group),
+        row_width(config, group),
+        config.max_drafts,
+    )
     if is_attention(group):
         window = group.attention.window
         return GroupRule(

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from kvkeeper.client.batcher.batcher import Batcher
 from kvkeeper.client.batcher.request import Output, Work
-from kvkeeper.client.ranks import Ranks, RanksPending
-from kvkeeper.client.scheduler import Pending, Scheduler
+from kvkeeper.client.scheduler.blocking import Pending, Scheduler
+from kvkeeper.client.scheduler.ranks import Ranks, RanksPending
 from kvkeeper.client.step import EpochEnded, Step
 from kvkeeper.v1.errors import Aborted, InvalidArgument, ResourceExhausted
 

@@ -6,11 +6,11 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 
 from kvkeeper.config.geometry import (
-    block_span,
     ceil_div,
     content_bytes,
     is_attention,
     token_bytes,
+    tokens_per_block,
 )
 from kvkeeper.v1.config_pb2 import STATE_MODE_PER_REQUEST, CacheConfig, Group
 from kvkeeper.v1.errors import InvalidArgument
@@ -18,7 +18,7 @@ from kvkeeper.v1.errors import InvalidArgument
 
 def blocks_per_request(config: CacheConfig, group: Group, length: int) -> int:
     """Most blocks that a request of this length holds in a group while it decodes."""
-    span = block_span(config, group)
+    span = tokens_per_block(config, group)
     blocks = ceil_div(length, span)
     if not is_attention(group):
         # An aligned state needs a second block while it crosses a boundary.
@@ -68,7 +68,7 @@ class Plan:
         config = self.config
         if any(group.recurrent.mode == STATE_MODE_PER_REQUEST for group in config.groups):
             return 0
-        tokens = max((block_span(config, group) for group in config.groups), default=0)
+        tokens = max((tokens_per_block(config, group) for group in config.groups), default=0)
         return tokens if tokens < config.max_model_len else 0
 
     @property

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from kvkeeper.client import Client, Pending, Step
-from kvkeeper.client.frame import Frame
+from kvkeeper.client.worker.frame import Frame
 from kvkeeper.config.geometry import is_attention
 from kvkeeper.integrations.vllm.bounds import ShortIds
 from kvkeeper.integrations.vllm.reporter import Reporter

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvkeeper.client.frame import Frame
+from kvkeeper.client.worker.frame import Frame
 
 logger = logging.getLogger("vllm.kvkeeper")
 

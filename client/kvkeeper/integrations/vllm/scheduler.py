@@ -10,7 +10,7 @@ from kvkeeper.client import Client, IndexEntry
 from kvkeeper.client.readback import shared_entries
 from kvkeeper.integrations.vllm import private
 from kvkeeper.integrations.vllm.bounds import Admissions
-from kvkeeper.integrations.vllm.news import News
+from kvkeeper.integrations.vllm.metadata import SchedulerMetadata
 from kvkeeper.integrations.vllm.settings import Settings
 
 logger = init_logger("vllm.kvkeeper")
@@ -62,7 +62,7 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
             for key, block, num_tokens in self._hashed
             if still_has(key, block)
         ]
-        output.kvkeeper = News(publish, self._was_reset)
+        output.kvkeeper = SchedulerMetadata(publish, self._was_reset)
         self._hashed.clear()
         self._was_reset = False
         return output

@@ -50,6 +50,6 @@ def frame_layout(config: CacheConfig) -> FrameLayout:
     return FrameLayout(arrays, 1 + parts if parts > 1 else 1)
 
 
-def span_capacity(config: CacheConfig) -> int:
-    per_section = sum(piece.most_spans(config, group) for _, group, piece in pieces_of(config))
+def fill_op_capacity(config: CacheConfig) -> int:
+    per_section = sum(piece.most_fill_ops(config, group) for _, group, piece in pieces_of(config))
     return per_section * frame_layout(config).num_sections

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvkeeper.ipc.frame_layout import Array
 from kvkeeper.ipc.metadata import GroupMetadata
-from kvkeeper.kernels.jit import helper
+from kvkeeper.kernels.compiler.jit import helper
 from kvkeeper.kernels.tables import Int32s
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
     arrays: Callable[[CacheConfig, Group], Sequence[Array]]
     fill: Callable[..., None]
-    most_spans: Callable[[CacheConfig, Group], int] = lambda config, group: 0
+    most_fill_ops: Callable[[CacheConfig, Group], int] = lambda config, group: 0
 
 
 class Backend(NamedTuple):

@@ -5,8 +5,8 @@ import numpy as np
 from kvkeeper.ipc.frame_layout import HEADER_FIELDS, Array, Place
 from kvkeeper.kernels.backends.base import Piece, fill_from, swap_used
 from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.jit import helper, jit
-from kvkeeper.kernels.spans import RAMP32, RAMP64, Spans, add_ramp
+from kvkeeper.kernels.compiler.jit import helper, jit
+from kvkeeper.kernels.fill_ops import RAMP32, RAMP64, FillOps, add_ramp
 from kvkeeper.kernels.tables import Int32s, Tables
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -42,7 +42,7 @@ def _arrays(config: CacheConfig, _: Group) -> list[Array]:
 def _fill(
     tables: Tables,
     batch: Batch,
-    spans: Spans,
+    fill_ops: FillOps,
     _: int,
     header_words: Int32s,
     query_start_loc: Int32s,
@@ -83,19 +83,19 @@ def _fill(
             end = request.start + request.tokens
             prefill_query_start_loc[i + 1 - num_decodes] = end - header.num_decode_tokens
             prefill_seq_start_loc[i + 1 - num_decodes] = context - decode_context
-        add_ramp(spans, RAMP64, positions + request.start, request.tokens, request.first, 1)
+        add_ramp(fill_ops, RAMP64, positions + request.start, request.tokens, request.first, 1)
         if request.source_token - run_source != request.start - run_start:
             length = request.start - run_start
-            add_ramp(spans, RAMP32, token_order + run_start, length, run_source, 1)
+            add_ramp(fill_ops, RAMP32, token_order + run_start, length, run_source, 1)
             run_start, run_source = request.start, request.source_token
-    add_ramp(spans, RAMP32, token_order + run_start, num_tokens - run_start, run_source, 1)
+    add_ramp(fill_ops, RAMP32, token_order + run_start, num_tokens - run_start, run_source, 1)
 
     placed = 0
     for run in batch.runs:
         if placed == header.num_embeddings:
             break
-        add_ramp(spans, RAMP32, embedding_sources + placed, run.count, run.source, 1)
-        add_ramp(spans, RAMP32, embedding_targets + placed, run.count, run.target, 1)
+        add_ramp(fill_ops, RAMP32, embedding_sources + placed, run.count, run.source, 1)
+        add_ramp(fill_ops, RAMP32, embedding_targets + placed, run.count, run.target, 1)
         placed += run.count
 
     fill_from(query_start_loc, count, len(query_start_loc), num_tokens)
@@ -104,8 +104,8 @@ def _fill(
     for values in (seq_lens, local_seq_lens, num_computed_tokens, num_drafts):
         fill_from(values, count, stale, 0)
     stale = swap_used(used_tokens, num_tokens)
-    add_ramp(spans, RAMP64, positions + num_tokens, stale - num_tokens, 0, 0)
-    add_ramp(spans, RAMP32, token_order + num_tokens, stale - num_tokens, 0, 0)
+    add_ramp(fill_ops, RAMP64, positions + num_tokens, stale - num_tokens, 0, 0)
+    add_ramp(fill_ops, RAMP32, token_order + num_tokens, stale - num_tokens, 0, 0)
 
 
 COMMON_PIECES = (

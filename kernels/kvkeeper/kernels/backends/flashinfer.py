@@ -16,8 +16,8 @@ from kvkeeper.kernels.backends.paged import (
     table_width,
 )
 from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.jit import jit
-from kvkeeper.kernels.spans import PAGES, Spans, add_lookup
+from kvkeeper.kernels.compiler.jit import jit
+from kvkeeper.kernels.fill_ops import PAGES, FillOps, add_lookup
 from kvkeeper.kernels.tables import Int32s, Tables
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -100,7 +100,7 @@ def _arrays(config: CacheConfig, group: Group) -> list[Array]:
 def _fill(
     tables: Tables,
     batch: Batch,
-    spans: Spans,
+    fill_ops: FillOps,
     index: int,
     indptr: Int32s,
     last_page_len: Int32s,
@@ -115,7 +115,7 @@ def _fill(
         indptr[i] = total
         last_page_len[i] = length - max(pages - 1, 0) * page_size
         low, high = first_visible_page(group, request.first), cell.length * group.split
-        add_lookup(spans, PAGES, indices + total, pages, 0, index, request.row, low, high)
+        add_lookup(fill_ops, PAGES, indices + total, pages, 0, index, request.row, low, high)
         total += pages
     fill_from(indptr, count, len(indptr), total)
     fill_from(last_page_len, count, swap_used(used, count), 0)

@@ -16,8 +16,8 @@ from kvkeeper.kernels.backends.paged import (
     table_width,
 )
 from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.jit import jit
-from kvkeeper.kernels.spans import COLUMNS, PAGES, RAMP32, Spans, add_lookup, add_ramp
+from kvkeeper.kernels.compiler.jit import jit
+from kvkeeper.kernels.fill_ops import COLUMNS, PAGES, RAMP32, FillOps, add_lookup, add_ramp
 from kvkeeper.kernels.tables import Int32s, Int64s, Tables
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -103,7 +103,7 @@ def _arrays(config: CacheConfig, group: Group) -> list[Array]:
 def _fill(
     tables: Tables,
     batch: Batch,
-    spans: Spans,
+    fill_ops: FillOps,
     index: int,
     kv_num_blocks: Int32s,
     kv_indices: int,
@@ -122,7 +122,7 @@ def _fill(
     for i, request in enumerate(batch.requests[: header.num_requests]):
         row, cell, end = request.row, batch.cells[i, index], request.start + request.tokens
         blocks = tables.block_ids[group.table_start + row * group.width :]
-        add_ramp(spans, RAMP32, token_requests + request.start, request.tokens, i, 0)
+        add_ramp(fill_ops, RAMP32, token_requests + request.start, request.tokens, i, 0)
         token = request.start
         while token < end:
             if token // QUERY_TILE != tile:
@@ -138,24 +138,24 @@ def _fill(
                     listed_in[blocks[at]] = listed_in[0]
                     continue
                 target, count = kv_indices + tile * most_pages + listed, (at - run) * split
-                add_lookup(spans, PAGES, target, count, run * split, index, row, 0, at * split)
+                add_lookup(fill_ops, PAGES, target, count, run * split, index, row, 0, at * split)
                 listed += count
                 run = at + 1
             kv_num_blocks[tile] = listed
             token = stop
         low = first_visible_page(group, request.first)
         target = page_columns + i * len(tables.pool) * split
-        add_lookup(spans, COLUMNS, target, high * split - low, low, index, row, 0, 0)
+        add_lookup(fill_ops, COLUMNS, target, high * split - low, low, index, row, 0, 0)
     fill_from(kv_num_blocks, tile + 1, len(kv_num_blocks), 0)
     stale = swap_used(used, header.num_tokens) - header.num_tokens
-    add_ramp(spans, RAMP32, token_requests + header.num_tokens, stale, -1, 0)
+    add_ramp(fill_ops, RAMP32, token_requests + header.num_tokens, stale, -1, 0)
 
 
-def _most_spans(config: CacheConfig, group: Group) -> int:
+def _most_fill_ops(config: CacheConfig, group: Group) -> int:
     visits = config.max_requests + ceil_div(config.max_batch_tokens, QUERY_TILE)
     runs_per_visit = ceil_div(table_width(config, group), 2 * kernel_split(group))
     return 2 * config.max_requests + 1 + visits * runs_per_visit
 
 
-_MASK = Piece(_arrays, _fill, _most_spans)
+_MASK = Piece(_arrays, _fill, _most_fill_ops)
 BACKEND = Backend("flex", True, lambda _: (SLOT_MAPPING, BLOCK_TABLE, _MASK), FlexMetadata)

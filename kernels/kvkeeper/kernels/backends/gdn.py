@@ -9,8 +9,8 @@ from kvkeeper.ipc.metadata import per_shape
 from kvkeeper.kernels.backends.base import Backend, Piece
 from kvkeeper.kernels.backends.state import StateMetadata, state_pieces
 from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.jit import jit
-from kvkeeper.kernels.spans import Spans
+from kvkeeper.kernels.compiler.jit import jit
+from kvkeeper.kernels.fill_ops import FillOps
 from kvkeeper.kernels.tables import Int32s, Tables
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -70,7 +70,7 @@ def _arrays(config: CacheConfig, group: Group) -> list[Array]:
 
 @jit
 def _fill(
-    tables: Tables, batch: Batch, spans: Spans, index: int, offsets: Int32s, indices: Int32s
+    tables: Tables, batch: Batch, fill_ops: FillOps, index: int, offsets: Int32s, indices: Int32s
 ) -> None:
     header, chunk_size = batch.header[0], tables.groups[index].chunk_size
     chunks = offsets[0] = 0

@@ -9,8 +9,8 @@ from kvkeeper.ipc.metadata import per_shape
 from kvkeeper.kernels.backends.base import Backend, Piece
 from kvkeeper.kernels.backends.state import StateMetadata, state_pieces
 from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.jit import jit
-from kvkeeper.kernels.spans import Spans
+from kvkeeper.kernels.compiler.jit import jit
+from kvkeeper.kernels.fill_ops import FillOps
 from kvkeeper.kernels.tables import Int32s, Tables
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -67,7 +67,7 @@ def _arrays(config: CacheConfig, group: Group) -> list[Array]:
 def _fill(
     tables: Tables,
     batch: Batch,
-    spans: Spans,
+    fill_ops: FillOps,
     index: int,
     num_chunks: Int32s,
     cu_chunk_seqlens: Int32s,

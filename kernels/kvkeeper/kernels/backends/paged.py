@@ -11,15 +11,15 @@ from kvkeeper.ipc.frame_layout import Array, Place
 from kvkeeper.ipc.metadata import GroupMetadata, leading
 from kvkeeper.kernels.backends.base import Piece, swap_used
 from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.jit import helper, jit
-from kvkeeper.kernels.spans import PAGES, RAMP32, RAMP64, SLOTS, Spans, add_lookup, add_ramp
+from kvkeeper.kernels.compiler.jit import helper, jit
+from kvkeeper.kernels.fill_ops import PAGES, RAMP32, RAMP64, SLOTS, FillOps, add_lookup, add_ramp
 from kvkeeper.kernels.tables import Int32s, Int64s, Tables
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-TENANT, ROW, LOW, HIGH = range(4)
+ADMITTED_SERIAL, ROW, LOW, HIGH = range(4)
 
 
 class AttentionMetadata(GroupMetadata):
@@ -38,7 +38,7 @@ def first_visible_page(group: np.record, position: int) -> int:
     """Blocks wholly left of a token's window may be another request's by now."""
     if group.window == 0:
         return 0
-    return max(position - group.window + 1, 0) // group.span * group.split  # type: ignore[no-any-return]
+    return max(position - group.window + 1, 0) // group.tokens_per_block * group.split  # type: ignore[no-any-return]
 
 
 def _slot_arrays(config: CacheConfig, _: Group) -> list[Array]:
@@ -51,17 +51,19 @@ def _slot_arrays(config: CacheConfig, _: Group) -> list[Array]:
 
 @jit
 def _fill_slots(
-    tables: Tables, batch: Batch, spans: Spans, index: int, slots: int, used: Int32s
+    tables: Tables, batch: Batch, fill_ops: FillOps, index: int, slots: int, used: Int32s
 ) -> None:
     header = batch.header[0]
-    real_tokens = 0 if batch.requests[0].tenant == 0 else header.num_tokens
+    real_tokens = 0 if batch.requests[0].admitted_serial == 0 else header.num_tokens
     if real_tokens:
         for request in batch.requests[: header.num_requests]:
             target = slots + request.start
             add_lookup(
-                spans, SLOTS, target, request.tokens, request.first, index, request.row, 0, 0
+                fill_ops, SLOTS, target, request.tokens, request.first, index, request.row, 0, 0
             )
-    add_ramp(spans, RAMP64, slots + real_tokens, swap_used(used, real_tokens) - real_tokens, -1, 0)
+    add_ramp(
+        fill_ops, RAMP64, slots + real_tokens, swap_used(used, real_tokens) - real_tokens, -1, 0
+    )
 
 
 def _table_arrays(config: CacheConfig, group: Group) -> list[Array]:
@@ -74,7 +76,13 @@ def _table_arrays(config: CacheConfig, group: Group) -> list[Array]:
 
 @jit
 def _fill_table(
-    tables: Tables, batch: Batch, spans: Spans, index: int, table: int, shown: Int64s, used: Int32s
+    tables: Tables,
+    batch: Batch,
+    fill_ops: FillOps,
+    index: int,
+    table: int,
+    shown: Int64s,
+    used: Int32s,
 ) -> None:
     """Rewrites only what differs from the rows that the frame showed last: `shown` has, for each,
     whose it was and the columns outside of which it is zero.
@@ -87,21 +95,21 @@ def _fill_table(
         if was_high < 0:
             was_low, was_high = 0, width
         if i >= count:
-            add_ramp(spans, RAMP32, target + was_low, was_high - was_low, 0, 0)
-            shown[i, TENANT] = shown[i, LOW] = shown[i, HIGH] = 0
+            add_ramp(fill_ops, RAMP32, target + was_low, was_high - was_low, 0, 0)
+            shown[i, ADMITTED_SERIAL] = shown[i, LOW] = shown[i, HIGH] = 0
             continue
         request, cell = batch.requests[i], batch.cells[i, index]
         row, high = request.row, cell.length * group.split
         low = min(first_visible_page(group, request.first), high)
-        if shown[i, TENANT] == request.tenant and shown[i, ROW] == row:
+        if shown[i, ADMITTED_SERIAL] == request.admitted_serial and shown[i, ROW] == row:
             start, stop = min(low, was_low), min(max(low, was_low), was_high)
-            add_lookup(spans, PAGES, target + start, stop - start, start, index, row, low, high)
+            add_lookup(fill_ops, PAGES, target + start, stop - start, start, index, row, low, high)
             start, stop = was_high, high
         else:
             start, stop = min(low, was_low), max(high, was_high)
-        add_lookup(spans, PAGES, target + start, stop - start, start, index, row, low, high)
-        shown[i, TENANT], shown[i, ROW], shown[i, LOW], shown[i, HIGH] = (
-            request.tenant,
+        add_lookup(fill_ops, PAGES, target + start, stop - start, start, index, row, low, high)
+        shown[i, ADMITTED_SERIAL], shown[i, ROW], shown[i, LOW], shown[i, HIGH] = (
+            request.admitted_serial,
             row,
             low,
             high,

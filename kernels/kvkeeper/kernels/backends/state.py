@@ -12,8 +12,8 @@ from kvkeeper.ipc.metadata import GroupMetadata, leading
 from kvkeeper.kernels.backends.base import Backend, Piece, swap_used
 from kvkeeper.kernels.backends.paged import BLOCK_TABLE
 from kvkeeper.kernels.batch import Batch
-from kvkeeper.kernels.jit import jit
-from kvkeeper.kernels.spans import Spans
+from kvkeeper.kernels.compiler.jit import jit
+from kvkeeper.kernels.fill_ops import FillOps
 from kvkeeper.kernels.tables import Int32s, Tables
 from kvkeeper.v1.config_pb2 import STATE_MODE_EXTERNAL, CacheConfig, Group
 
@@ -51,7 +51,7 @@ def _arrays(config: CacheConfig, _: Group) -> list[Array]:
 def _fill(
     tables: Tables,
     batch: Batch,
-    spans: Spans,
+    fill_ops: FillOps,
     index: int,
     state_indices: Int32s,
     running_indices: Int32s,
@@ -62,8 +62,8 @@ def _fill(
     group, count = tables.groups[index], batch.header[0].num_requests
     for i in range(max(count, swap_used(used, count))):
         request, cell = batch.requests[i], batch.cells[i, index]
-        real = i < count and request.tenant != 0
-        running = group.table_start + request.row * group.width + cell.state_column
+        real = i < count and request.admitted_serial != 0
+        running = group.table_start + request.row * group.width + cell.state_index
         state_indices[i, 0] = running_indices[i] = cell.state_block if real else 0
         for draft in range(1, 1 + tables.max_drafts):
             state_indices[i, draft] = tables.block_ids[running + draft] if real else 0

@@ -1,0 +1,77 @@
+"""The demo's front end: hands out the jobs, kills on request, and checks what comes back."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+import click
+
+from kvkeeper.demo.pipe import read_pipe
+from kvkeeper.demo.processes import Processes
+from kvkeeper.demo.recipe import Job, Recipe
+from kvkeeper.demo.scheduler import Progress, generate
+from kvkeeper.demo.summary import Kill, Summary
+
+_KILL_AFTER = 0.4
+"""The share of all tokens."""
+_PAUSE_SECONDS = 1.0
+
+
+def conduct(recipe: Recipe, addresses: Sequence[str], victim: str | None) -> None:
+    """Runs the whole demo."""
+    with contextlib.ExitStack() as stack:
+        click.echo("Starting the server, the scheduler and the worker", err=True)
+        processes = Processes(stack, recipe, addresses)
+        # A download goes first, where it can show its progress. Else all load side by side.
+        downloaded = recipe.load() if recipe.model else None
+        last = recipe.ranks - 1
+        for rank in [*range(recipe.ranks), *[last] * (victim == "worker")]:
+            processes.start_worker(rank)
+        model = downloaded or recipe.load()
+        jobs = model.jobs()
+        processes.wait_for_workers()
+
+        summary = Summary(jobs, Kill(victim) if victim else None)
+        for progress in _generate(processes, jobs, last, summary.kill):
+            summary.add(progress)
+        if summary.kill and victim == "worker":
+            summary.kill.first_frame = processes.first_frame_time(last)
+    summary.show(recipe, processes.cache, model)
+    click.secho(summary.verdict(model), fg="green", bold=True)
+
+
+def _generate(
+    processes: Processes, jobs: Sequence[Job], rank: int, kill: Kill | None
+) -> Iterator[Progress]:
+    due = _KILL_AFTER * sum(job.max_new_tokens for job in jobs)
+    scheduler = processes.start_scheduler()
+    steps = read_pipe(scheduler, jobs, processes.check_health)
+    for progress in steps:
+        yield progress
+        spent = sum(job.max_new_tokens if job.is_finished else len(job.output) for job in jobs)
+        if kill and spent >= due:
+            kill.attempt, kill.time = progress.attempt, time.time()
+            if kill.victim == "worker":
+                processes.kill_worker(rank)
+            elif kill.victim == "server":
+                processes.replace_server(rank)
+            else:
+                scheduler.kill()
+                scheduler = processes.start_scheduler()
+                steps = read_pipe(scheduler, jobs, processes.check_health)
+            break
+    yield from steps
+    processes.check_exit(scheduler)
+
+
+def run_rounds(recipe: Recipe, addresses: Sequence[str | None], cache: str, forever: bool) -> None:
+    """Is the scheduler and its own front end, for a worker that somebody else starts."""
+    model = recipe.load()
+    while True:
+        summary = Summary(model.jobs())
+        for progress in generate(recipe, addresses, cache, summary.jobs):
+            summary.add(progress)
+        click.echo(summary.verdict(model))
+        if not forever:
+            return
+        time.sleep(_PAUSE_SECONDS)

@@ -1,0 +1,1 @@
+"""The scheduler's clients: blocking, asyncio, and one for several ranks."""

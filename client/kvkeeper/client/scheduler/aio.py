@@ -1,0 +1,199 @@
+"""The asyncio scheduler client. Whatever can wait for the server does so on another thread."""
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from typing import NoReturn, Self, TypeVar
+
+from kvkeeper.client.scheduler.blocking import TIMEOUT_SECONDS
+from kvkeeper.client.scheduler.protocol import Sent, Session
+from kvkeeper.client.step import EpochEnded, Index, LiveRequest, Step, StepResult
+from kvkeeper.v1.errors import KvkeeperError
+
+_Result = TypeVar("_Result")
+
+
+def _start(call: Callable[..., _Result], *arguments: object) -> Future[_Result]:
+    """Runs a call on a thread of its own.
+
+    In the loop's executor, cancelled calls to a stalled server would use up the threads that the
+    loop needs, and keep `asyncio.run` from returning.
+    """
+    future: Future[_Result] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _close_unwanted(opening: Future[Session]) -> None:
+    if opening.exception() is None:
+        opening.result().close()
+
+
+class AsyncPending(Sent):
+    def __init__(self, scheduler: "AsyncScheduler") -> None:
+        self._scheduler = scheduler
+
+    async def result(self, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
+        """Cancelling the wait leaves the step pending."""
+        await self._scheduler._wait(lambda: self.outcome is not None, timeout)
+        return self._scheduler._session.take(self)
+
+
+class AsyncScheduler:
+    """`Scheduler` for one event loop. Get it from `Client.async_scheduler`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.config = session.config
+        self._changed = asyncio.Event()
+        self._inbox: deque[bytes | KvkeeperError] = deque()
+        self._unsent: deque[tuple[Step, AsyncPending, asyncio.Future[None]]] = deque()
+        """The steps that wait for room in the server's queue, in the order of the calls."""
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._receive, args=(loop,), daemon=True).start()
+
+    @classmethod
+    async def _open(cls, open_session: Callable[[], Session]) -> Self:
+        opening = _start(open_session)
+        try:
+            return cls(await asyncio.wrap_future(opening))
+        except BaseException:
+            opening.add_done_callback(_close_unwanted)
+            raise
+
+    @property
+    def live(self) -> Collection[str]:
+        return self._session.encoder.rows.keys()
+
+    async def submit(self, step: Step) -> AsyncPending:
+        """Sends a step. It waits only while the server's queue is full.
+
+        If that wait is cancelled, the step is not sent, and those behind it fail with Aborted.
+        """
+        session, pending = self._session, AsyncPending(self)
+        if self._unsent or session.is_full:
+            await self._send_later(step, pending)
+        else:
+            session.send(step, pending)
+            session.connection.flush()
+        return pending
+
+    async def _send_later(self, step: Step, pending: AsyncPending) -> None:
+        self._session.check()
+        sent = asyncio.get_running_loop().create_future()
+        self._unsent.append((step, pending, sent))
+        self._catch_up()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                await sent
+        if sent.cancelled():
+            raise self._session.no_room()
+        sent.result()
+
+    async def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
+        return await (await self.submit(step)).result(timeout)
+
+    async def end_epoch(self, reason: str) -> EpochEnded:
+        """Fails the unanswered steps, clears the rows, and dismisses a worker that has a frame."""
+        session, watcher = self._session, self._session.watch()
+        if watcher.outcome is None:
+            await asyncio.wrap_future(_start(session.ask_to_end_epoch, reason))
+        await self._wait(lambda: watcher.outcome is not None, None)
+        return session.take_ending(watcher)
+
+    async def watch(self) -> NoReturn:
+        """Waits without a step, and raises as soon as the epoch or the session ends."""
+        watcher = self._session.watch()
+        await self._wait(lambda: watcher.outcome is not None, None)
+        raise self._session.take_ending(watcher)
+
+    async def requests(self) -> list[LiveRequest]:
+        return await asyncio.wrap_future(_start(self._session.requests))
+
+    async def index(self) -> Index:
+        return await asyncio.wrap_future(_start(self._session.index))
+
+    def _receive(self, loop: asyncio.AbstractEventLoop) -> None:
+        """On its own thread, since reconnecting blocks. Only the loop touches the session."""
+
+        def deliver(event: bytes | KvkeeperError) -> None:
+            self._inbox.append(event)
+            loop.call_soon_threadsafe(self._catch_up)
+
+        connection = self._session.connection
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            try:
+                while True:
+                    if (message := connection.receive()) is not None:
+                        deliver(message)
+            except KvkeeperError as error:
+                deliver(error)
+
+    def _next_message(self) -> bytes:
+        if isinstance(event := self._inbox.popleft(), KvkeeperError):
+            raise event
+        return event
+
+    def _catch_up(self) -> None:
+        session = self._session
+        try:
+            session.check()
+            while self._inbox:
+                session.receive(self._next_message)
+            # Before any task runs, so that a failure reaches every step built without knowing it.
+            self._send_unsent()
+        except BaseException:  # A signal's handler has raised.
+            if not session.guard.is_inherited:
+                session.give_up()
+                self._send_unsent()
+            raise
+        finally:
+            self._changed.set()
+
+    def _send_unsent(self) -> None:
+        session, unsent = self._session, self._unsent
+        while unsent and not session.is_full:
+            step, pending, sent = unsent[0]
+            if sent.cancelled():
+                session.skip()
+            elif not sent.done():
+                try:
+                    session.send(step, pending)
+                    sent.set_result(None)
+                except KvkeeperError as error:
+                    sent.set_exception(error)
+            unsent.popleft()
+
+    async def _wait(self, condition: Callable[[], bool], timeout: float | None) -> None:
+        self._session.check()
+        if self._inbox or self._session.fatal:  # A signal may have cut the callback off.
+            self._catch_up()
+        if not condition():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    while not condition():
+                        self._changed.clear()
+                        await self._changed.wait()
+
+    def close(self) -> None:
+        """The requests stay live, for the next scheduler."""
+        if not self._session.guard.is_inherited:
+            self._session.close()
+            self._catch_up()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""The worker's client: a cache's tensors, and a frame for each step."""

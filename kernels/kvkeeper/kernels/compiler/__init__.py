@@ -1,0 +1,1 @@
+"""How host kernels are compiled with Numba, and kept on disk."""

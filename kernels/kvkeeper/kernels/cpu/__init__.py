@@ -1,0 +1,1 @@
+"""The frame and move kernels for the CPU, in Numba."""

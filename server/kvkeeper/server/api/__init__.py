@@ -1,0 +1,1 @@
+"""The gRPC services and the local socket: how calls and streams reach a cache."""

@@ -1,0 +1,1 @@
+"""What outlives every engine: the arena, what each block holds, and the prefix index."""
