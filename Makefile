@@ -51,7 +51,7 @@ lint: $(INSTALLED) $(PROTOC)
 	$(BIN)/lint-imports
 	$(BIN)/buf lint proto
 	@out=$$(mktemp -d) && $(call generate,$$out) && \
-		diff -r -x '*.proto' -x __pycache__ -x __init__.py -x py.typed -x errors.py -x packed.py \
+		diff -r -x '*.proto' -x __pycache__ -x __init__.py -x py.typed -x errors.py -x codec \
 			$$out/kvkeeper/v1 proto/kvkeeper/v1 || { echo "Generated code is stale: run make proto"; exit 1; }
 
 proto: $(PROTOC)

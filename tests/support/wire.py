@@ -10,9 +10,9 @@ from queue import SimpleQueue
 
 from kvkeeper.ipc.addresses import GRPC_SOCKET, LOCAL_SOCKET
 from kvkeeper.v1 import step_pb2
+from kvkeeper.v1.codec.steps import step_request
 from kvkeeper.v1.errors import error_for
 from kvkeeper.v1.local_pb2 import Hello
-from kvkeeper.v1.packed import sized, tags_of
 
 TIMEOUT = 60
 """Seconds to wait for what must come."""
@@ -31,7 +31,7 @@ FIRST = {
 
 def as_request(step):
     """A StreamStepsRequest around an encoded step, which may be broken."""
-    return sized(tags_of(step_pb2.StreamStepsRequest)["step"], step)
+    return step_request(step)
 
 
 class Wire:

@@ -1,6 +1,20 @@
-"""Where a token's keys and values go. Each rule is plain arithmetic on non-negative integers,
-which both `numba.njit` and `triton.jit` compile; only the loops around them differ.
+"""Where a token's keys and values go, and which blocks a request still needs.
+
+Each rule is plain arithmetic on non-negative integers. Python runs it as it is, and Numba and
+Triton compile it, so only the loops around it differ.
 """
+
+STATE_WINDOW = 2
+"""A recurrent state is needed as the last token's keys would be: by a window of two tokens."""
+
+
+def first_needed_block(position: int, window: int, tokens_per_block: int) -> int:
+    """The index of the first block in a row that the token at `position`, or a later one, reads.
+
+    `window` is the tokens that a query sees, itself included, and 0 means all. The blocks before
+    that one may be another request's by now.
+    """
+    return max(position - window + 1, 0) // tokens_per_block if window else 0
 
 
 def owner_of(position: int, interleave: int, world: int) -> int:
@@ -18,6 +32,6 @@ def slot_of(block: int, local: int, block_size: int) -> int:
     return block * block_size + local % block_size
 
 
-def page_of(block: int, column: int, split: int) -> int:
-    """The kernel block at a table's column. `block` is the row's at `column // split`."""
-    return block * split + column % split
+def page_of(block: int, page_index: int, split: int) -> int:
+    """The kernel block at an index of a frame's table. `block` is at `page_index // split`."""
+    return block * split + page_index % split

@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from kvkeeper.v1 import config_pb2 as kvkeeper_dot_v1_dot_config__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvkeeper/v1/cache.proto\x12\x0bkvkeeper.v1\x1a\x18kvkeeper/v1/config.proto\"F\n\x06Header\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x18\n\x10index_generation\x18\x03 \x01(\x04\"i\n\x05\x43\x61\x63he\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x18.kvkeeper.v1.CacheConfig\x12(\n\x06status\x18\x03 \x01(\x0b\x32\x18.kvkeeper.v1.CacheStatus\"\x97\x02\n\x0b\x43\x61\x63heStatus\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x04\x12\x15\n\rlive_requests\x18\x04 \x01(\r\x12\x15\n\rblocks_in_use\x18\x05 \x01(\r\x12\x16\n\x0e\x62locks_indexed\x18\x06 \x01(\r\x12\x11\n\toccupancy\x18\x07 \x01(\x0c\x12\x14\n\x0cqueued_steps\x18\x08 \x01(\r\x12\x11\n\tnext_step\x18\t \x01(\x04\x12\x0f\n\x07workers\x18\n \x01(\r\x12\x15\n\rhas_scheduler\x18\x0b \x01(\x08\x12\x13\n\x0bwaiting_for\x18\x0c \x01(\t\"-\n\x0bLocalSocket\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x08greeting\x18\x02 \x01(\x0c\"k\n\x0bLiveRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03row\x18\x02 \x01(\r\x12\x1b\n\x13num_computed_tokens\x18\x03 \x01(\r\x12&\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x16.kvkeeper.v1.BlockList\"\x18\n\tBlockList\x12\x0b\n\x03ids\x18\x01 \x03(\x0f\"R\n\x0cIndexEntries\x12\x0e\n\x06groups\x18\x01 \x03(\x0f\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x0f\x12\x12\n\nnum_tokens\x18\x03 \x03(\x0f\x12\x0e\n\x06hashes\x18\x04 \x01(\x0c\"L\n\x12\x43reateCacheRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x18.kvkeeper.v1.CacheConfig\"n\n\x13\x43reateCacheResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12!\n\x05\x63\x61\x63he\x18\x02 \x01(\x0b\x32\x12.kvkeeper.v1.Cache\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x08\"\x1f\n\x0fGetCacheRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"Z\n\x10GetCacheResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12!\n\x05\x63\x61\x63he\x18\x02 \x01(\x0b\x32\x12.kvkeeper.v1.Cache\"\x13\n\x11ListCachesRequest\"m\n\x12ListCachesResponse\x12\"\n\x06\x63\x61\x63hes\x18\x01 \x03(\x0b\x32\x12.kvkeeper.v1.Cache\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x12\n\nfree_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07version\x18\x04 \x01(\t\"\"\n\x12\x44\x65leteCacheRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\":\n\x13\x44\x65leteCacheResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\"?\n\x13\x41ttachWorkerRequest\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x02 \x01(\t\"\x9f\x01\n\x14\x41ttachWorkerResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12(\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x18.kvkeeper.v1.CacheConfig\x12(\n\x06socket\x18\x03 \x01(\x0b\x32\x18.kvkeeper.v1.LocalSocket\x12\x0e\n\x06ticket\x18\x04 \x01(\x0c\"$\n\x13ListRequestsRequest\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\t\"g\n\x14ListRequestsResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12*\n\x08requests\x18\x02 \x03(\x0b\x32\x18.kvkeeper.v1.LiveRequest\"!\n\x10ReadIndexRequest\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\t\"d\n\x11ReadIndexResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12*\n\x07\x65ntries\x18\x02 \x01(\x0b\x32\x19.kvkeeper.v1.IndexEntries\"!\n\x10\x44ropIndexRequest\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\t\"8\n\x11\x44ropIndexResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header*O\n\x08\x42lockUse\x12\x19\n\x15\x42LOCK_USE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x42LOCK_USE_CACHED\x10\x01\x12\x12\n\x0e\x42LOCK_USE_LIVE\x10\x02\x32\xf4\x03\n\x0c\x43\x61\x63heService\x12P\n\x0b\x43reateCache\x12\x1f.kvkeeper.v1.CreateCacheRequest\x1a .kvkeeper.v1.CreateCacheResponse\x12G\n\x08GetCache\x12\x1c.kvkeeper.v1.GetCacheRequest\x1a\x1d.kvkeeper.v1.GetCacheResponse\x12M\n\nListCaches\x12\x1e.kvkeeper.v1.ListCachesRequest\x1a\x1f.kvkeeper.v1.ListCachesResponse\x12P\n\x0b\x44\x65leteCache\x12\x1f.kvkeeper.v1.DeleteCacheRequest\x1a .kvkeeper.v1.DeleteCacheResponse\x12S\n\x0c\x41ttachWorker\x12 .kvkeeper.v1.AttachWorkerRequest\x1a!.kvkeeper.v1.AttachWorkerResponse\x12S\n\x0cListRequests\x12 .kvkeeper.v1.ListRequestsRequest\x1a!.kvkeeper.v1.ListRequestsResponse2\xa8\x01\n\x0cIndexService\x12L\n\tReadIndex\x12\x1d.kvkeeper.v1.ReadIndexRequest\x1a\x1e.kvkeeper.v1.ReadIndexResponse0\x01\x12J\n\tDropIndex\x12\x1d.kvkeeper.v1.DropIndexRequest\x1a\x1e.kvkeeper.v1.DropIndexResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvkeeper/v1/cache.proto\x12\x0bkvkeeper.v1\x1a\x18kvkeeper/v1/config.proto\"F\n\x06Header\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x18\n\x10index_generation\x18\x03 \x01(\x04\"i\n\x05\x43\x61\x63he\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x18.kvkeeper.v1.CacheConfig\x12(\n\x06status\x18\x03 \x01(\x0b\x32\x18.kvkeeper.v1.CacheStatus\"\x97\x02\n\x0b\x43\x61\x63heStatus\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x04\x12\x15\n\rlive_requests\x18\x04 \x01(\r\x12\x15\n\rblocks_in_use\x18\x05 \x01(\r\x12\x16\n\x0e\x62locks_indexed\x18\x06 \x01(\r\x12\x11\n\toccupancy\x18\x07 \x01(\x0c\x12\x14\n\x0cqueued_steps\x18\x08 \x01(\r\x12\x11\n\tnext_step\x18\t \x01(\x04\x12\x0f\n\x07workers\x18\n \x01(\r\x12\x15\n\rhas_scheduler\x18\x0b \x01(\x08\x12\x13\n\x0bwaiting_for\x18\x0c \x01(\t\"-\n\x0bLocalSocket\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x08greeting\x18\x02 \x01(\x0c\"k\n\x0bLiveRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03row\x18\x02 \x01(\r\x12\x1b\n\x13num_computed_tokens\x18\x03 \x01(\r\x12&\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x16.kvkeeper.v1.BlockList\"\x18\n\tBlockList\x12\x0b\n\x03ids\x18\x01 \x03(\x0f\"R\n\x0cIndexEntries\x12\x0e\n\x06groups\x18\x01 \x03(\x0f\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x0f\x12\x12\n\nnum_tokens\x18\x03 \x03(\x0f\x12\x0e\n\x06hashes\x18\x04 \x01(\x0c\"L\n\x12\x43reateCacheRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x18.kvkeeper.v1.CacheConfig\"n\n\x13\x43reateCacheResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12!\n\x05\x63\x61\x63he\x18\x02 \x01(\x0b\x32\x12.kvkeeper.v1.Cache\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x08\"O\n\x15\x43onfigureCacheRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x18.kvkeeper.v1.CacheConfig\"q\n\x16\x43onfigureCacheResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12!\n\x05\x63\x61\x63he\x18\x02 \x01(\x0b\x32\x12.kvkeeper.v1.Cache\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x08\"\x1f\n\x0fGetCacheRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"Z\n\x10GetCacheResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12!\n\x05\x63\x61\x63he\x18\x02 \x01(\x0b\x32\x12.kvkeeper.v1.Cache\"\x13\n\x11ListCachesRequest\"m\n\x12ListCachesResponse\x12\"\n\x06\x63\x61\x63hes\x18\x01 \x03(\x0b\x32\x12.kvkeeper.v1.Cache\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x12\n\nfree_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07version\x18\x04 \x01(\t\"\"\n\x12\x44\x65leteCacheRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\":\n\x13\x44\x65leteCacheResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\"?\n\x13\x41ttachWorkerRequest\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x02 \x01(\t\"\x9f\x01\n\x14\x41ttachWorkerResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12(\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x18.kvkeeper.v1.CacheConfig\x12(\n\x06socket\x18\x03 \x01(\x0b\x32\x18.kvkeeper.v1.LocalSocket\x12\x0e\n\x06ticket\x18\x04 \x01(\x0c\"$\n\x13ListRequestsRequest\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\t\"g\n\x14ListRequestsResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12*\n\x08requests\x18\x02 \x03(\x0b\x32\x18.kvkeeper.v1.LiveRequest\"N\n\x10ReadIndexRequest\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\t\x12\x16\n\x0esince_revision\x18\x02 \x01(\x04\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\"\xbc\x01\n\x11ReadIndexResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12*\n\x07\x65ntries\x18\x02 \x01(\x0b\x32\x19.kvkeeper.v1.IndexEntries\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12\x14\n\x0conly_changes\x18\x04 \x01(\x08\x12.\n\x0e\x63hanged_blocks\x18\x05 \x01(\x0b\x32\x16.kvkeeper.v1.BlockList\"B\n\x12LookupIndexRequest\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\r\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\"b\n\x13LookupIndexResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header\x12&\n\x06\x62locks\x18\x02 \x01(\x0b\x32\x16.kvkeeper.v1.BlockList\"!\n\x10\x44ropIndexRequest\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\t\"8\n\x11\x44ropIndexResponse\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x13.kvkeeper.v1.Header*O\n\x08\x42lockUse\x12\x19\n\x15\x42LOCK_USE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x42LOCK_USE_CACHED\x10\x01\x12\x12\n\x0e\x42LOCK_USE_LIVE\x10\x02\x32\xcf\x04\n\x0c\x43\x61\x63heService\x12P\n\x0b\x43reateCache\x12\x1f.kvkeeper.v1.CreateCacheRequest\x1a .kvkeeper.v1.CreateCacheResponse\x12Y\n\x0e\x43onfigureCache\x12\".kvkeeper.v1.ConfigureCacheRequest\x1a#.kvkeeper.v1.ConfigureCacheResponse\x12G\n\x08GetCache\x12\x1c.kvkeeper.v1.GetCacheRequest\x1a\x1d.kvkeeper.v1.GetCacheResponse\x12M\n\nListCaches\x12\x1e.kvkeeper.v1.ListCachesRequest\x1a\x1f.kvkeeper.v1.ListCachesResponse\x12P\n\x0b\x44\x65leteCache\x12\x1f.kvkeeper.v1.DeleteCacheRequest\x1a .kvkeeper.v1.DeleteCacheResponse\x12S\n\x0c\x41ttachWorker\x12 .kvkeeper.v1.AttachWorkerRequest\x1a!.kvkeeper.v1.AttachWorkerResponse\x12S\n\x0cListRequests\x12 .kvkeeper.v1.ListRequestsRequest\x1a!.kvkeeper.v1.ListRequestsResponse2\xfa\x01\n\x0cIndexService\x12L\n\tReadIndex\x12\x1d.kvkeeper.v1.ReadIndexRequest\x1a\x1e.kvkeeper.v1.ReadIndexResponse0\x01\x12P\n\x0bLookupIndex\x12\x1f.kvkeeper.v1.LookupIndexRequest\x1a .kvkeeper.v1.LookupIndexResponse\x12J\n\tDropIndex\x12\x1d.kvkeeper.v1.DropIndexRequest\x1a\x1e.kvkeeper.v1.DropIndexResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvkeeper.v1.cache_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_BLOCKUSE']._serialized_start=1936
-  _globals['_BLOCKUSE']._serialized_end=2015
+  _globals['_BLOCKUSE']._serialized_start=2434
+  _globals['_BLOCKUSE']._serialized_end=2513
   _globals['_HEADER']._serialized_start=66
   _globals['_HEADER']._serialized_end=136
   _globals['_CACHE']._serialized_start=138
@@ -52,36 +52,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATECACHEREQUEST']._serialized_end=869
   _globals['_CREATECACHERESPONSE']._serialized_start=871
   _globals['_CREATECACHERESPONSE']._serialized_end=981
-  _globals['_GETCACHEREQUEST']._serialized_start=983
-  _globals['_GETCACHEREQUEST']._serialized_end=1014
-  _globals['_GETCACHERESPONSE']._serialized_start=1016
-  _globals['_GETCACHERESPONSE']._serialized_end=1106
-  _globals['_LISTCACHESREQUEST']._serialized_start=1108
-  _globals['_LISTCACHESREQUEST']._serialized_end=1127
-  _globals['_LISTCACHESRESPONSE']._serialized_start=1129
-  _globals['_LISTCACHESRESPONSE']._serialized_end=1238
-  _globals['_DELETECACHEREQUEST']._serialized_start=1240
-  _globals['_DELETECACHEREQUEST']._serialized_end=1274
-  _globals['_DELETECACHERESPONSE']._serialized_start=1276
-  _globals['_DELETECACHERESPONSE']._serialized_end=1334
-  _globals['_ATTACHWORKERREQUEST']._serialized_start=1336
-  _globals['_ATTACHWORKERREQUEST']._serialized_end=1399
-  _globals['_ATTACHWORKERRESPONSE']._serialized_start=1402
-  _globals['_ATTACHWORKERRESPONSE']._serialized_end=1561
-  _globals['_LISTREQUESTSREQUEST']._serialized_start=1563
-  _globals['_LISTREQUESTSREQUEST']._serialized_end=1599
-  _globals['_LISTREQUESTSRESPONSE']._serialized_start=1601
-  _globals['_LISTREQUESTSRESPONSE']._serialized_end=1704
-  _globals['_READINDEXREQUEST']._serialized_start=1706
-  _globals['_READINDEXREQUEST']._serialized_end=1739
-  _globals['_READINDEXRESPONSE']._serialized_start=1741
-  _globals['_READINDEXRESPONSE']._serialized_end=1841
-  _globals['_DROPINDEXREQUEST']._serialized_start=1843
-  _globals['_DROPINDEXREQUEST']._serialized_end=1876
-  _globals['_DROPINDEXRESPONSE']._serialized_start=1878
-  _globals['_DROPINDEXRESPONSE']._serialized_end=1934
-  _globals['_CACHESERVICE']._serialized_start=2018
-  _globals['_CACHESERVICE']._serialized_end=2518
-  _globals['_INDEXSERVICE']._serialized_start=2521
-  _globals['_INDEXSERVICE']._serialized_end=2689
+  _globals['_CONFIGURECACHEREQUEST']._serialized_start=983
+  _globals['_CONFIGURECACHEREQUEST']._serialized_end=1062
+  _globals['_CONFIGURECACHERESPONSE']._serialized_start=1064
+  _globals['_CONFIGURECACHERESPONSE']._serialized_end=1177
+  _globals['_GETCACHEREQUEST']._serialized_start=1179
+  _globals['_GETCACHEREQUEST']._serialized_end=1210
+  _globals['_GETCACHERESPONSE']._serialized_start=1212
+  _globals['_GETCACHERESPONSE']._serialized_end=1302
+  _globals['_LISTCACHESREQUEST']._serialized_start=1304
+  _globals['_LISTCACHESREQUEST']._serialized_end=1323
+  _globals['_LISTCACHESRESPONSE']._serialized_start=1325
+  _globals['_LISTCACHESRESPONSE']._serialized_end=1434
+  _globals['_DELETECACHEREQUEST']._serialized_start=1436
+  _globals['_DELETECACHEREQUEST']._serialized_end=1470
+  _globals['_DELETECACHERESPONSE']._serialized_start=1472
+  _globals['_DELETECACHERESPONSE']._serialized_end=1530
+  _globals['_ATTACHWORKERREQUEST']._serialized_start=1532
+  _globals['_ATTACHWORKERREQUEST']._serialized_end=1595
+  _globals['_ATTACHWORKERRESPONSE']._serialized_start=1598
+  _globals['_ATTACHWORKERRESPONSE']._serialized_end=1757
+  _globals['_LISTREQUESTSREQUEST']._serialized_start=1759
+  _globals['_LISTREQUESTSREQUEST']._serialized_end=1795
+  _globals['_LISTREQUESTSRESPONSE']._serialized_start=1797
+  _globals['_LISTREQUESTSRESPONSE']._serialized_end=1900
+  _globals['_READINDEXREQUEST']._serialized_start=1902
+  _globals['_READINDEXREQUEST']._serialized_end=1980
+  _globals['_READINDEXRESPONSE']._serialized_start=1983
+  _globals['_READINDEXRESPONSE']._serialized_end=2171
+  _globals['_LOOKUPINDEXREQUEST']._serialized_start=2173
+  _globals['_LOOKUPINDEXREQUEST']._serialized_end=2239
+  _globals['_LOOKUPINDEXRESPONSE']._serialized_start=2241
+  _globals['_LOOKUPINDEXRESPONSE']._serialized_end=2339
+  _globals['_DROPINDEXREQUEST']._serialized_start=2341
+  _globals['_DROPINDEXREQUEST']._serialized_end=2374
+  _globals['_DROPINDEXRESPONSE']._serialized_start=2376
+  _globals['_DROPINDEXRESPONSE']._serialized_end=2432
+  _globals['_CACHESERVICE']._serialized_start=2516
+  _globals['_CACHESERVICE']._serialized_end=3107
+  _globals['_INDEXSERVICE']._serialized_start=3110
+  _globals['_INDEXSERVICE']._serialized_end=3360
 # @@protoc_insertion_point(module_scope)

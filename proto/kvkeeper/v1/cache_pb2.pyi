@@ -120,6 +120,24 @@ class CreateCacheResponse(_message.Message):
     created: bool
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., cache: _Optional[_Union[Cache, _Mapping]] = ..., created: bool = ...) -> None: ...
 
+class ConfigureCacheRequest(_message.Message):
+    __slots__ = ("name", "config")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    config: _config_pb2.CacheConfig
+    def __init__(self, name: _Optional[str] = ..., config: _Optional[_Union[_config_pb2.CacheConfig, _Mapping]] = ...) -> None: ...
+
+class ConfigureCacheResponse(_message.Message):
+    __slots__ = ("header", "cache", "created")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    cache: Cache
+    created: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., cache: _Optional[_Union[Cache, _Mapping]] = ..., created: bool = ...) -> None: ...
+
 class GetCacheRequest(_message.Message):
     __slots__ = ("name",)
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -197,18 +215,46 @@ class ListRequestsResponse(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., requests: _Optional[_Iterable[_Union[LiveRequest, _Mapping]]] = ...) -> None: ...
 
 class ReadIndexRequest(_message.Message):
-    __slots__ = ("cache",)
+    __slots__ = ("cache", "since_revision", "incarnation")
     CACHE_FIELD_NUMBER: _ClassVar[int]
+    SINCE_REVISION_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
     cache: str
-    def __init__(self, cache: _Optional[str] = ...) -> None: ...
+    since_revision: int
+    incarnation: int
+    def __init__(self, cache: _Optional[str] = ..., since_revision: _Optional[int] = ..., incarnation: _Optional[int] = ...) -> None: ...
 
 class ReadIndexResponse(_message.Message):
-    __slots__ = ("header", "entries")
+    __slots__ = ("header", "entries", "revision", "only_changes", "changed_blocks")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    ONLY_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     header: Header
     entries: IndexEntries
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., entries: _Optional[_Union[IndexEntries, _Mapping]] = ...) -> None: ...
+    revision: int
+    only_changes: bool
+    changed_blocks: BlockList
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., entries: _Optional[_Union[IndexEntries, _Mapping]] = ..., revision: _Optional[int] = ..., only_changes: bool = ..., changed_blocks: _Optional[_Union[BlockList, _Mapping]] = ...) -> None: ...
+
+class LookupIndexRequest(_message.Message):
+    __slots__ = ("cache", "group", "hashes")
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    cache: str
+    group: int
+    hashes: bytes
+    def __init__(self, cache: _Optional[str] = ..., group: _Optional[int] = ..., hashes: _Optional[bytes] = ...) -> None: ...
+
+class LookupIndexResponse(_message.Message):
+    __slots__ = ("header", "blocks")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    blocks: BlockList
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., blocks: _Optional[_Union[BlockList, _Mapping]] = ...) -> None: ...
 
 class DropIndexRequest(_message.Message):
     __slots__ = ("cache",)

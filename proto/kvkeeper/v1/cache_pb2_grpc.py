@@ -39,6 +39,11 @@ class CacheServiceStub(object):
                 request_serializer=kvkeeper_dot_v1_dot_cache__pb2.CreateCacheRequest.SerializeToString,
                 response_deserializer=kvkeeper_dot_v1_dot_cache__pb2.CreateCacheResponse.FromString,
                 _registered_method=True)
+        self.ConfigureCache = channel.unary_unary(
+                '/kvkeeper.v1.CacheService/ConfigureCache',
+                request_serializer=kvkeeper_dot_v1_dot_cache__pb2.ConfigureCacheRequest.SerializeToString,
+                response_deserializer=kvkeeper_dot_v1_dot_cache__pb2.ConfigureCacheResponse.FromString,
+                _registered_method=True)
         self.GetCache = channel.unary_unary(
                 '/kvkeeper.v1.CacheService/GetCache',
                 request_serializer=kvkeeper_dot_v1_dot_cache__pb2.GetCacheRequest.SerializeToString,
@@ -77,6 +82,16 @@ class CacheServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ConfigureCache(self, request, context):
+        """Like CreateCache, but an existing cache may differ in its session settings, which CacheConfig
+        lists. It then takes the new ones, and keeps its memory, its index and its incarnation. The
+        epoch ends, and the old scheduler and workers are disconnected with FAILED_PRECONDITION.
+        If any other field differs, the call fails with ALREADY_EXISTS and changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetCache(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -104,7 +119,7 @@ class CacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListRequests(self, request, context):
-        """Reads back the live requests, as of the last accepted step.
+        """Reads back the live requests, as of the last step that was validated.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -117,6 +132,11 @@ def add_CacheServiceServicer_to_server(servicer, server):
                     servicer.CreateCache,
                     request_deserializer=kvkeeper_dot_v1_dot_cache__pb2.CreateCacheRequest.FromString,
                     response_serializer=kvkeeper_dot_v1_dot_cache__pb2.CreateCacheResponse.SerializeToString,
+            ),
+            'ConfigureCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ConfigureCache,
+                    request_deserializer=kvkeeper_dot_v1_dot_cache__pb2.ConfigureCacheRequest.FromString,
+                    response_serializer=kvkeeper_dot_v1_dot_cache__pb2.ConfigureCacheResponse.SerializeToString,
             ),
             'GetCache': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCache,
@@ -171,6 +191,33 @@ class CacheService(object):
             '/kvkeeper.v1.CacheService/CreateCache',
             kvkeeper_dot_v1_dot_cache__pb2.CreateCacheRequest.SerializeToString,
             kvkeeper_dot_v1_dot_cache__pb2.CreateCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ConfigureCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvkeeper.v1.CacheService/ConfigureCache',
+            kvkeeper_dot_v1_dot_cache__pb2.ConfigureCacheRequest.SerializeToString,
+            kvkeeper_dot_v1_dot_cache__pb2.ConfigureCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -318,7 +365,19 @@ class CacheService(object):
 
 
 class IndexServiceStub(object):
-    """The prefix index: which block holds which hashed prefix. Steps add to it.
+    """The prefix index records which block holds the end of which prefix. A step adds entries when it
+    is done. A block's entries are removed as soon as a step that writes the block is validated.
+
+    The server never computes a hash, so any 32 bytes will do if they cover all that the block's
+    values depend on. To share prefixes with the Python client, use its recipe:
+
+    chain = SHA256(SHA256(model_fingerprint) + SHA256(salt))
+    for each unit of tokens:  chain = SHA256(chain + the unit's token ids, as little-endian uint32)
+
+    "+" joins bytes. The fingerprint is UTF-8, and the salt is empty unless a request has one. A unit
+    is the greatest common divisor of the groups' tokens per block. A block's hash is the chain after
+    its last token. If a drafter makes a token's keys from the next token too, each unit's ids are
+    followed by that of the next token.
     """
 
     def __init__(self, channel):
@@ -332,6 +391,11 @@ class IndexServiceStub(object):
                 request_serializer=kvkeeper_dot_v1_dot_cache__pb2.ReadIndexRequest.SerializeToString,
                 response_deserializer=kvkeeper_dot_v1_dot_cache__pb2.ReadIndexResponse.FromString,
                 _registered_method=True)
+        self.LookupIndex = channel.unary_unary(
+                '/kvkeeper.v1.IndexService/LookupIndex',
+                request_serializer=kvkeeper_dot_v1_dot_cache__pb2.LookupIndexRequest.SerializeToString,
+                response_deserializer=kvkeeper_dot_v1_dot_cache__pb2.LookupIndexResponse.FromString,
+                _registered_method=True)
         self.DropIndex = channel.unary_unary(
                 '/kvkeeper.v1.IndexService/DropIndex',
                 request_serializer=kvkeeper_dot_v1_dot_cache__pb2.DropIndexRequest.SerializeToString,
@@ -340,11 +404,31 @@ class IndexServiceStub(object):
 
 
 class IndexServiceServicer(object):
-    """The prefix index: which block holds which hashed prefix. Steps add to it.
+    """The prefix index records which block holds the end of which prefix. A step adds entries when it
+    is done. A block's entries are removed as soon as a step that writes the block is validated.
+
+    The server never computes a hash, so any 32 bytes will do if they cover all that the block's
+    values depend on. To share prefixes with the Python client, use its recipe:
+
+    chain = SHA256(SHA256(model_fingerprint) + SHA256(salt))
+    for each unit of tokens:  chain = SHA256(chain + the unit's token ids, as little-endian uint32)
+
+    "+" joins bytes. The fingerprint is UTF-8, and the salt is empty unless a request has one. A unit
+    is the greatest common divisor of the groups' tokens per block. A block's hash is the chain after
+    its last token. If a drafter makes a token's keys from the next token too, each unit's ids are
+    followed by that of the next token.
     """
 
     def ReadIndex(self, request, context):
-        """Streams one snapshot of the index, oldest entries first.
+        """Streams the index, oldest entries first, or only what has changed since an earlier read.
+        Steps go on meanwhile, so an entry that one of them removes during the read may be left out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LookupIndex(self, request, context):
+        """Finds blocks by their hashes. It holds nothing: the scheduler decides when a block is reused.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -366,6 +450,11 @@ def add_IndexServiceServicer_to_server(servicer, server):
                     request_deserializer=kvkeeper_dot_v1_dot_cache__pb2.ReadIndexRequest.FromString,
                     response_serializer=kvkeeper_dot_v1_dot_cache__pb2.ReadIndexResponse.SerializeToString,
             ),
+            'LookupIndex': grpc.unary_unary_rpc_method_handler(
+                    servicer.LookupIndex,
+                    request_deserializer=kvkeeper_dot_v1_dot_cache__pb2.LookupIndexRequest.FromString,
+                    response_serializer=kvkeeper_dot_v1_dot_cache__pb2.LookupIndexResponse.SerializeToString,
+            ),
             'DropIndex': grpc.unary_unary_rpc_method_handler(
                     servicer.DropIndex,
                     request_deserializer=kvkeeper_dot_v1_dot_cache__pb2.DropIndexRequest.FromString,
@@ -380,7 +469,19 @@ def add_IndexServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class IndexService(object):
-    """The prefix index: which block holds which hashed prefix. Steps add to it.
+    """The prefix index records which block holds the end of which prefix. A step adds entries when it
+    is done. A block's entries are removed as soon as a step that writes the block is validated.
+
+    The server never computes a hash, so any 32 bytes will do if they cover all that the block's
+    values depend on. To share prefixes with the Python client, use its recipe:
+
+    chain = SHA256(SHA256(model_fingerprint) + SHA256(salt))
+    for each unit of tokens:  chain = SHA256(chain + the unit's token ids, as little-endian uint32)
+
+    "+" joins bytes. The fingerprint is UTF-8, and the salt is empty unless a request has one. A unit
+    is the greatest common divisor of the groups' tokens per block. A block's hash is the chain after
+    its last token. If a drafter makes a token's keys from the next token too, each unit's ids are
+    followed by that of the next token.
     """
 
     @staticmethod
@@ -400,6 +501,33 @@ class IndexService(object):
             '/kvkeeper.v1.IndexService/ReadIndex',
             kvkeeper_dot_v1_dot_cache__pb2.ReadIndexRequest.SerializeToString,
             kvkeeper_dot_v1_dot_cache__pb2.ReadIndexResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LookupIndex(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvkeeper.v1.IndexService/LookupIndex',
+            kvkeeper_dot_v1_dot_cache__pb2.LookupIndexRequest.SerializeToString,
+            kvkeeper_dot_v1_dot_cache__pb2.LookupIndexResponse.FromString,
             options,
             channel_credentials,
             insecure,

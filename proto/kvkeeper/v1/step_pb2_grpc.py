@@ -60,15 +60,16 @@ class StepServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def OpenSession(self, request, context):
-        """Makes the caller the cache's one scheduler, and fences out the one before.
-        The old session's steps are finished first if they have been checked, and else dropped.
+        """Makes the caller the one scheduler of the cache's session, which is its rows, frames, queued
+        steps and workers. The scheduler before is refused from now on. Those of its steps that have
+        been validated are finished first, and the others are dropped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StreamSteps(self, request_iterator, context):
-        """Carries a session's steps. The first request joins the session, and each further one is a step.
+        """Carries a scheduler's steps. The first request is a Join, and each further one is a step.
         After a break, join again and resend the unanswered steps: none applies twice.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -76,8 +77,8 @@ class StepServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RunStep(self, request, context):
-        """Runs one step without a session. A refusal is the call's status. It fails with
-        FAILED_PRECONDITION while a session's stream is connected.
+        """Runs one step without OpenSession. A refusal is the call's status. It fails with
+        FAILED_PRECONDITION while a scheduler's stream is connected.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,16 +1,15 @@
-"""Turns steps that name requests into columns that name rows."""
+"""Encodes a `Step`, which names requests by id, as the message, which names them by row."""
 
 from collections.abc import Collection, Iterator, Mapping
 from itertools import repeat
-from operator import index
 
 from kvkeeper.client.step import Step
 from kvkeeper.config.limits import HASH_BYTES
 from kvkeeper.ipc.channel import check_message_size
-from kvkeeper.v1 import step_pb2
+from kvkeeper.v1.codec.steps import STEP_TAGS, array_field, count_field, step_request
+from kvkeeper.v1.codec.wire import sized, varint
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import InvalidArgument, ResourceExhausted
-from kvkeeper.v1.packed import pack, sized, tags_of, varint
 
 Undo = list[tuple[str, int | None]]
 """Each id whose row a step has changed, with the row that it had.
@@ -18,26 +17,9 @@ Undo = list[tuple[str, int | None]]
 A change is listed before it is made, since a signal's handler may raise between the two.
 """
 
-_STEP = tags_of(step_pb2.StreamStepsRequest)["step"]
-_TAGS = tags_of(step_pb2.Step)
-
 # These fields are empty in most steps.
 _RARE = slice(Step._fields.index("drafts"), Step._fields.index("attachment"))
 _RARE_DEFAULTS = Step()[_RARE]
-
-
-def _column(name: str, source: str, values: Collection[int]) -> bytes:
-    """`source` is the field of `Step` that an error names."""
-    return sized(_TAGS[name], pack(source, values))
-
-
-def _count(name: str, value: int) -> bytes:
-    try:
-        if 0 <= (count := index(value)) < 1 << 32:
-            return _TAGS[name] + varint(count)
-    except TypeError:
-        pass
-    raise InvalidArgument(f"{name}: {value!r} is not a 32-bit count")
 
 
 class StepEncoder:
@@ -67,7 +49,7 @@ class StepEncoder:
         """Returns a StreamStepsRequest. If it raises, no row has changed."""
         changes: Undo = []
         tokens = step.tokens
-        fields = [_TAGS["number"], varint(number), _TAGS["epoch"], varint(epoch)]
+        fields = [STEP_TAGS["number"], varint(number), STEP_TAGS["epoch"], varint(epoch)]
         try:
             if step.release:
                 fields.append(self._release(step.release, changes))
@@ -79,18 +61,18 @@ class StepEncoder:
                 self._batch, self._batch_rows = batch, self._rows_of("rows", "tokens", batch)
             fields.append(self._batch_rows)
             if (counts := list(tokens.values())).count(1) != len(counts):
-                fields.append(_column("num_tokens", "tokens", counts))
+                fields.append(array_field("num_tokens", "tokens", counts))
             if step[_RARE] != _RARE_DEFAULTS:
                 fields += self._rare_fields(step)
             if attachment := step.attachment:
                 if not isinstance(attachment, bytes):
                     raise InvalidArgument(f"attachment: give bytes, not {type(attachment)}")
-                fields += _TAGS["attachment"], varint(len(attachment)), attachment
+                fields += STEP_TAGS["attachment"], varint(len(attachment)), attachment
             if (generation := step.index_generation) != self._generation:
-                field = _count("index_generation", generation) if generation != 0 else b""
+                field = count_field("index_generation", generation) if generation != 0 else b""
                 self._generation, self._generation_field = generation, field
             fields.append(self._generation_field)
-            request = sized(_STEP, b"".join(fields))
+            request = step_request(b"".join(fields))
             check_message_size(len(request))
         except BaseException as error:
             self.undo(changes)
@@ -101,7 +83,7 @@ class StepEncoder:
 
     def _rows_of(self, name: str, source: str, ids: Collection[str]) -> bytes:
         try:
-            return _column(name, source, list(map(self.rows.__getitem__, ids)))
+            return array_field(name, source, list(map(self.rows.__getitem__, ids)))
         except KeyError as error:
             raise InvalidArgument(f"request {error}: {source}: unknown request; admit it") from None
 
@@ -115,10 +97,10 @@ class StepEncoder:
                 del rows[id_]
                 released.append(row)
         self._free += released
-        return _column("released_rows", "release", released)
+        return array_field("released_rows", "release", released)
 
     def _admit(self, admit: Mapping[str, int], changes: Undo) -> list[bytes]:
-        rows, free, tag = self.rows, self._free, _TAGS["admitted_ids"]
+        rows, free, tag = self.rows, self._free, STEP_TAGS["admitted_ids"]
         for id_ in admit:
             if id_ not in rows:
                 if not free:
@@ -132,7 +114,7 @@ class StepEncoder:
         except (TypeError, ValueError) as error:
             raise InvalidArgument(f"admit: every id must be valid text ({error})") from None
         fields.append(self._rows_of("admitted_rows", "admit", admit))
-        fields.append(_column("admitted_positions", "admit", admit.values()))
+        fields.append(array_field("admitted_positions", "admit", admit.values()))
         return fields
 
     def _append(self, step: Step) -> tuple[bytes, ...]:
@@ -151,8 +133,8 @@ class StepEncoder:
                 raise InvalidArgument("blocks: give each request one list per group") from None
         return (
             self._rows_of("appended_rows", "blocks", step.blocks),
-            _column("appended_counts", "blocks", counts),
-            _column("appended_blocks", "blocks", blocks),
+            array_field("appended_counts", "blocks", counts),
+            array_field("appended_blocks", "blocks", blocks),
         )
 
     def _per_request(
@@ -166,38 +148,40 @@ class StepEncoder:
 
     def _rare_fields(self, step: Step) -> Iterator[bytes]:
         if step.drafts:
-            yield _column("num_drafts", "drafts", self._per_request("drafts", step, step.drafts, 0))
+            yield array_field(
+                "num_drafts", "drafts", self._per_request("drafts", step, step.drafts, 0)
+            )
         if step.positions:
             positions = self._per_request("positions", step, step.positions, -1)
-            yield _column("positions", "positions", positions)
+            yield array_field("positions", "positions", positions)
         if step.keep_order:
-            yield _count("keep_order", 1)
+            yield count_field("keep_order", 1)
         if step.lookahead:
-            yield _count("lookahead", step.lookahead)
+            yield count_field("lookahead", step.lookahead)
         if step.writes:
-            yield _column("written_blocks", "writes", step.writes)
+            yield array_field("written_blocks", "writes", step.writes)
         if step.zero:
-            yield _column("zeroed_blocks", "zero", step.zero)
+            yield array_field("zeroed_blocks", "zero", step.zero)
         if step.copies:
             sources, targets = zip(*step.copies, strict=True)
-            yield _column("copy_sources", "copies", sources)
-            yield _column("copy_targets", "copies", targets)
+            yield array_field("copy_sources", "copies", sources)
+            yield array_field("copy_targets", "copies", targets)
         if step.embeddings:
             ids, starts, lengths = zip(*step.embeddings, strict=True)
             yield self._rows_of("embedding_rows", "embeddings", ids)
-            yield _column("embedding_positions", "embeddings", starts)
-            yield _column("embedding_lengths", "embeddings", lengths)
+            yield array_field("embedding_positions", "embeddings", starts)
+            yield array_field("embedding_lengths", "embeddings", lengths)
         if step.padded_tokens:
-            yield _count("padded_tokens", step.padded_tokens)
+            yield count_field("padded_tokens", step.padded_tokens)
         if step.padded_requests:
-            yield _count("padded_requests", step.padded_requests)
+            yield count_field("padded_requests", step.padded_requests)
         if step.split_points:
-            yield _column("split_points", "split_points", step.split_points)
+            yield array_field("split_points", "split_points", step.split_points)
         if step.publish:
             groups, blocks, tokens, hashes = zip(*step.publish, strict=True)
             if set(map(len, hashes)) != {HASH_BYTES}:
                 raise InvalidArgument(f"publish: every hash must have {HASH_BYTES} bytes")
-            yield _column("published_groups", "publish", groups)
-            yield _column("published_blocks", "publish", blocks)
-            yield _column("published_tokens", "publish", tokens)
-            yield sized(_TAGS["published_hashes"], b"".join(hashes))
+            yield array_field("published_groups", "publish", groups)
+            yield array_field("published_blocks", "publish", blocks)
+            yield array_field("published_tokens", "publish", tokens)
+            yield sized(STEP_TAGS["published_hashes"], b"".join(hashes))

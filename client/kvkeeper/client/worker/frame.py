@@ -10,8 +10,8 @@ from kvkeeper.ipc.frame_layout import COMMON, HEADER_FIELDS, FrameLayout
 from kvkeeper.ipc.metadata import SHAPE, Arrays, Metadata, header_value
 from kvkeeper.ipc.signals import DONE, SIGNAL
 from kvkeeper.kernels.backends import backend_of
+from kvkeeper.v1.codec.wire import pack
 from kvkeeper.v1.config_pb2 import CacheConfig
-from kvkeeper.v1.packed import pack
 
 
 class FrameMemory:

@@ -19,8 +19,8 @@ from kvkeeper.server.session.dispatch import Dispatcher, Launching, Work
 from kvkeeper.server.session.parts import Store
 from kvkeeper.server.session.recovery import safe_tokens
 from kvkeeper.v1.cache_pb2 import Header
+from kvkeeper.v1.codec.wire import sized, tags_of, varint
 from kvkeeper.v1.errors import Aborted, FailedPrecondition, InvalidArgument, KvkeeperError
-from kvkeeper.v1.packed import sized, tags_of, varint
 from kvkeeper.v1.step_pb2 import EpochEnded, StepDone, StepRefused, StepWaiting, StreamStepsResponse
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 from kvkeeper.kernels.compiler.jit import entry, helper, jit
 from kvkeeper.kernels.parsed_step import Field, ParsedStep, new_columns
 from kvkeeper.kernels.tables import Int64s
+from kvkeeper.v1.codec.wire import FIXED32, FIXED64, SIZED, VARINT
 from kvkeeper.v1.errors import InvalidArgument
-from kvkeeper.v1.packed import FIXED32, FIXED64, SIZED, VARINT
 from kvkeeper.v1.step_pb2 import Step, StreamStepsRequest
 
 _UNKNOWN, _NUMBER, _COLUMN, _BYTES, _STRINGS = range(5)
