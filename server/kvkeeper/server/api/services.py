@@ -151,7 +151,11 @@ class Services:
         return [
             grpc.method_handlers_generic_handler(
                 service.full_name,
-                {method.name: self._handler(method) for method in service.methods},
+                {
+                    method.name: self._handler(method)
+                    for method in service.methods
+                    if hasattr(self, method.name)
+                },
             )
             for service in SERVICES
         ]
