@@ -47,7 +47,7 @@ def use_everything(address, names, local):
         stack.callback(aio.close)
         waiting = loop.run_until_complete(aio.submit(Step()))
         pending = [each.submit(Step()) for each in (scheduler, ranks)]
-        links = [each._session.connection._link for each in (scheduler, rank, aio)]
+        links = [each._protocol.connection._link for each in (scheduler, rank, aio)]
 
         def child():
             refuses(client.list_caches, client.check_health, lambda: client.scheduler(names[0]))
@@ -64,7 +64,7 @@ def use_everything(address, names, local):
         assert [each.result(TIMEOUT).number for each in pending] == [1, 1]
         assert [each.run(Step(), TIMEOUT).number for each in (scheduler, ranks)] == [2, 2]
         assert loop.run_until_complete(aio.run(Step(), TIMEOUT)).number == 2
-        assert links == [each._session.connection._link for each in (scheduler, rank, aio)]
+        assert links == [each._protocol.connection._link for each in (scheduler, rank, aio)]
         with Client() as other:
             assert other.get_cache(names[0]).status.header.epoch == 1
         client.check_health()

@@ -133,7 +133,7 @@ def test_a_failure_just_after_a_reconnection_loses_no_answer(rig, client, local)
 def test_a_join_that_a_broken_link_delivers_late_does_not_end_the_session(rig, client, local):
     dense = rig(DENSE, local=local)
     dense.scheduler.run(Step())
-    late = StreamStepsRequest(join=dense.scheduler._session.join)
+    late = StreamStepsRequest(join=dense.scheduler._protocol.join)
     (answer,) = client._endpoint.steps.StreamSteps(iter([late]))
     assert answer.HasField("joined")
     assert dense.scheduler.run(Step(), TIMEOUT).number == 2

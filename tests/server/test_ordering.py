@@ -61,6 +61,6 @@ def test_a_step_is_with_grpc_before_its_scheduler_computes_on(rig, monkeypatch):
     sys.setswitchinterval(TIMEOUT)  # No other thread runs unless this one waits.
     try:
         scheduler.submit(Step())
-        assert scheduler._session.connection._link._outbox.empty()
+        assert scheduler._protocol.connection._link._outbox.empty()
     finally:
         sys.setswitchinterval(interval)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from kvkeeper.client import readback
 from kvkeeper.client.scheduler.blocking import Scheduler
-from kvkeeper.client.scheduler.protocol import Session
+from kvkeeper.client.scheduler.protocol import SchedulerProtocol
 from kvkeeper.client.step import Index, LiveRequest
 from kvkeeper.client.transport.endpoint import Endpoint
 from kvkeeper.client.transport.grpc_channel import Credentials, File
@@ -63,6 +63,17 @@ class Client:
             cache: cache_pb2.Cache = self._endpoint.caches.CreateCache(request).cache
         return cache
 
+    def configure_cache(self, name: str, config: CacheConfig) -> cache_pb2.Cache:
+        """Like `create_cache`, but an existing cache may differ in its session settings.
+
+        Those are the ones that do not change a block's bytes, such as `max_requests`. The cache
+        takes the new ones and keeps every block. Its old scheduler and workers are disconnected.
+        """
+        request = cache_pb2.ConfigureCacheRequest(name=name, config=config)
+        with self._endpoint.errors():
+            cache: cache_pb2.Cache = self._endpoint.caches.ConfigureCache(request).cache
+        return cache
+
     def get_cache(self, name: str) -> cache_pb2.Cache:
         request = cache_pb2.GetCacheRequest(name=name)
         with self._endpoint.errors():
@@ -100,7 +111,7 @@ class Client:
 
         Steps go over the local socket if this process can reach it, unless `local` is false.
         """
-        return Scheduler(Session(self._endpoint, cache, model_fingerprint, local))
+        return Scheduler(SchedulerProtocol(self._endpoint, cache, model_fingerprint, local))
 
     async def async_scheduler(
         self, cache: str, *, model_fingerprint: str = "", local: bool = True
@@ -108,7 +119,7 @@ class Client:
         from kvkeeper.client.scheduler.aio import AsyncScheduler
 
         return await AsyncScheduler._open(
-            lambda: Session(self._endpoint, cache, model_fingerprint, local)
+            lambda: SchedulerProtocol(self._endpoint, cache, model_fingerprint, local)
         )
 
     def worker(

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import NoReturn, Self, TypeVar
 
 from kvkeeper.client.scheduler.blocking import TIMEOUT_SECONDS
-from kvkeeper.client.scheduler.protocol import Sent, Session
+from kvkeeper.client.scheduler.protocol import SchedulerProtocol, Sent
 from kvkeeper.client.step import EpochEnded, Index, LiveRequest, Step, StepResult
 from kvkeeper.v1.errors import KvkeeperError
 
@@ -35,7 +35,7 @@ def _start(call: Callable[..., _Result], *arguments: object) -> Future[_Result]:
     return future
 
 
-def _close_unwanted(opening: Future[Session]) -> None:
+def _close_unwanted(opening: Future[SchedulerProtocol]) -> None:
     if opening.exception() is None:
         opening.result().close()
 
@@ -47,15 +47,15 @@ class AsyncPending(Sent):
     async def result(self, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
         """Cancelling the wait leaves the step pending."""
         await self._scheduler._wait(lambda: self.outcome is not None, timeout)
-        return self._scheduler._session.take(self)
+        return self._scheduler._protocol.take(self)
 
 
 class AsyncScheduler:
     """`Scheduler` for one event loop. Get it from `Client.async_scheduler`."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self.config = session.config
+    def __init__(self, protocol: SchedulerProtocol) -> None:
+        self._protocol = protocol
+        self.config = protocol.config
         self._changed = asyncio.Event()
         self._inbox: deque[bytes | KvkeeperError] = deque()
         self._unsent: deque[tuple[Step, AsyncPending, asyncio.Future[None]]] = deque()
@@ -64,8 +64,8 @@ class AsyncScheduler:
         threading.Thread(target=self._receive, args=(loop,), daemon=True).start()
 
     @classmethod
-    async def _open(cls, open_session: Callable[[], Session]) -> Self:
-        opening = _start(open_session)
+    async def _open(cls, open_protocol: Callable[[], SchedulerProtocol]) -> Self:
+        opening = _start(open_protocol)
         try:
             return cls(await asyncio.wrap_future(opening))
         except BaseException:
@@ -74,23 +74,23 @@ class AsyncScheduler:
 
     @property
     def live(self) -> Collection[str]:
-        return self._session.encoder.rows.keys()
+        return self._protocol.encoder.rows.keys()
 
     async def submit(self, step: Step) -> AsyncPending:
         """Sends a step. It waits only while the server's queue is full.
 
         If that wait is cancelled, the step is not sent, and those behind it fail with Aborted.
         """
-        session, pending = self._session, AsyncPending(self)
-        if self._unsent or session.is_full:
+        protocol, pending = self._protocol, AsyncPending(self)
+        if self._unsent or protocol.is_full:
             await self._send_later(step, pending)
         else:
-            session.send(step, pending)
-            session.connection.flush()
+            protocol.send(step, pending)
+            protocol.connection.flush()
         return pending
 
     async def _send_later(self, step: Step, pending: AsyncPending) -> None:
-        self._session.check()
+        self._protocol.check()
         sent = asyncio.get_running_loop().create_future()
         self._unsent.append((step, pending, sent))
         self._catch_up()
@@ -98,7 +98,7 @@ class AsyncScheduler:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 await sent
         if sent.cancelled():
-            raise self._session.no_room()
+            raise self._protocol.no_room()
         sent.result()
 
     async def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
@@ -106,32 +106,32 @@ class AsyncScheduler:
 
     async def end_epoch(self, reason: str) -> EpochEnded:
         """Fails the unanswered steps, clears the rows, and dismisses a worker that has a frame."""
-        session, watcher = self._session, self._session.watch()
+        protocol, watcher = self._protocol, self._protocol.watch()
         if watcher.outcome is None:
-            await asyncio.wrap_future(_start(session.ask_to_end_epoch, reason))
+            await asyncio.wrap_future(_start(protocol.ask_to_end_epoch, reason))
         await self._wait(lambda: watcher.outcome is not None, None)
-        return session.take_ending(watcher)
+        return protocol.take_ending(watcher)
 
     async def watch(self) -> NoReturn:
-        """Waits without a step, and raises as soon as the epoch or the session ends."""
-        watcher = self._session.watch()
+        """Waits without a step, and raises as soon as the epoch ends or the scheduler fails."""
+        watcher = self._protocol.watch()
         await self._wait(lambda: watcher.outcome is not None, None)
-        raise self._session.take_ending(watcher)
+        raise self._protocol.take_ending(watcher)
 
     async def requests(self) -> list[LiveRequest]:
-        return await asyncio.wrap_future(_start(self._session.requests))
+        return await asyncio.wrap_future(_start(self._protocol.requests))
 
     async def index(self) -> Index:
-        return await asyncio.wrap_future(_start(self._session.index))
+        return await asyncio.wrap_future(_start(self._protocol.index))
 
     def _receive(self, loop: asyncio.AbstractEventLoop) -> None:
-        """On its own thread, since reconnecting blocks. Only the loop touches the session."""
+        """On its own thread, since reconnecting blocks. Only the loop touches the protocol."""
 
         def deliver(event: bytes | KvkeeperError) -> None:
             self._inbox.append(event)
             loop.call_soon_threadsafe(self._catch_up)
 
-        connection = self._session.connection
+        connection = self._protocol.connection
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             try:
                 while True:
@@ -146,38 +146,38 @@ class AsyncScheduler:
         return event
 
     def _catch_up(self) -> None:
-        session = self._session
+        protocol = self._protocol
         try:
-            session.check()
+            protocol.check()
             while self._inbox:
-                session.receive(self._next_message)
+                protocol.receive(self._next_message)
             # Before any task runs, so that a failure reaches every step built without knowing it.
             self._send_unsent()
         except BaseException:  # A signal's handler has raised.
-            if not session.guard.is_inherited:
-                session.give_up()
+            if not protocol.guard.is_inherited:
+                protocol.give_up()
                 self._send_unsent()
             raise
         finally:
             self._changed.set()
 
     def _send_unsent(self) -> None:
-        session, unsent = self._session, self._unsent
-        while unsent and not session.is_full:
+        protocol, unsent = self._protocol, self._unsent
+        while unsent and not protocol.is_full:
             step, pending, sent = unsent[0]
             if sent.cancelled():
-                session.skip()
+                protocol.skip()
             elif not sent.done():
                 try:
-                    session.send(step, pending)
+                    protocol.send(step, pending)
                     sent.set_result(None)
                 except KvkeeperError as error:
                     sent.set_exception(error)
             unsent.popleft()
 
     async def _wait(self, condition: Callable[[], bool], timeout: float | None) -> None:
-        self._session.check()
-        if self._inbox or self._session.fatal:  # A signal may have cut the callback off.
+        self._protocol.check()
+        if self._inbox or self._protocol.fatal:  # A signal may have cut the callback off.
             self._catch_up()
         if not condition():
             with contextlib.suppress(TimeoutError):
@@ -188,8 +188,8 @@ class AsyncScheduler:
 
     def close(self) -> None:
         """The requests stay live, for the next scheduler."""
-        if not self._session.guard.is_inherited:
-            self._session.close()
+        if not self._protocol.guard.is_inherited:
+            self._protocol.close()
             self._catch_up()
 
     async def __aenter__(self) -> Self:

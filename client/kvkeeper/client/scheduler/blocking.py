@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Self
 
-from kvkeeper.client.scheduler.protocol import Sent, Session
+from kvkeeper.client.scheduler.protocol import SchedulerProtocol, Sent
 from kvkeeper.client.step import EpochEnded, Index, LiveRequest, Step, StepResult
 
 TIMEOUT_SECONDS = 300.0
@@ -24,7 +24,7 @@ class Pending(Sent):
     def result(self, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
         """Raises the step's refusal or EpochEnded. After DeadlineExceeded it is still pending."""
         self.done(timeout)
-        return self._scheduler._session.take(self)
+        return self._scheduler._protocol.take(self)
 
 
 class Scheduler:
@@ -36,74 +36,74 @@ class Scheduler:
     all. Later steps get their own results, or an error that says to open a new scheduler.
     """
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self.config = session.config
+    def __init__(self, protocol: SchedulerProtocol) -> None:
+        self._protocol = protocol
+        self.config = protocol.config
         """With every default filled in."""
 
     @property
     def live(self) -> Collection[str]:
         """The requests' ids, as of the last step submitted."""
-        return self._session.encoder.rows.keys()
+        return self._protocol.encoder.rows.keys()
 
     @property
     def is_local(self) -> bool:
         """Whether steps go over the local socket, and not gRPC."""
-        return self._session.connection.is_local
+        return self._protocol.connection.is_local
 
     def submit(self, step: Step) -> Pending:
         """Sends a step. It waits only while the server's queue is full."""
         pending = self._send(step)
-        self._session.connection.flush()
+        self._protocol.connection.flush()
         return pending
 
     def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
         return self._send(step).result(timeout)
 
     def _send(self, step: Step) -> Pending:
-        session, pending = self._session, Pending(self)
-        if session.is_full:
+        protocol, pending = self._protocol, Pending(self)
+        if protocol.is_full:
             self._wait_for_room()
-        session.send(step, pending)
+        protocol.send(step, pending)
         return pending
 
     def _wait_for_room(self) -> None:
-        session = self._session
+        protocol = self._protocol
         try:
-            has_room = self._wait(lambda: not session.is_full, TIMEOUT_SECONDS)
+            has_room = self._wait(lambda: not protocol.is_full, TIMEOUT_SECONDS)
         except BaseException:
-            session.skip()
+            protocol.skip()
             raise
         if not has_room:
-            raise session.no_room()
+            raise protocol.no_room()
 
     def watch(self, timeout: float | None) -> None:
-        """Waits without a step, and raises as soon as the epoch or the session ends."""
-        watcher = self._session.watch()
+        """Waits without a step, and raises as soon as the epoch ends or the scheduler fails."""
+        watcher = self._protocol.watch()
         if self._wait(lambda: watcher.outcome is not None, timeout):
-            self._session.take(watcher)
+            self._protocol.take(watcher)
 
     def end_epoch(self, reason: str) -> EpochEnded:
         """Fails the unanswered steps, clears the rows, and dismisses a worker that has a frame."""
-        session, watcher = self._session, self._session.watch()
+        protocol, watcher = self._protocol, self._protocol.watch()
         if watcher.outcome is None:
-            session.ask_to_end_epoch(reason)
+            protocol.ask_to_end_epoch(reason)
         self._wait(lambda: watcher.outcome is not None, None)
-        return session.take_ending(watcher)
+        return protocol.take_ending(watcher)
 
     def requests(self) -> list[LiveRequest]:
-        return self._session.requests()
+        return self._protocol.requests()
 
     def index(self) -> Index:
         """The prefix index, oldest entries first."""
-        return self._session.index()
+        return self._protocol.index()
 
     def _wait(self, condition: Callable[[], bool], timeout: float | None) -> bool:
-        session, connection, left = self._session, self._session.connection, timeout
-        session.check()
+        protocol, connection, left = self._protocol, self._protocol.connection, timeout
+        protocol.check()
         deadline = time.monotonic() + (timeout or 0)
         while not condition():
-            has_received = connection.wait(left) and session.receive(connection.receive)
+            has_received = connection.wait(left) and protocol.receive(connection.receive)
             if left is not None:
                 left = max(deadline - time.monotonic(), 0)
                 if not has_received and not left:
@@ -112,7 +112,7 @@ class Scheduler:
 
     def close(self) -> None:
         """The requests stay live, for the next scheduler."""
-        self._session.close()
+        self._protocol.close()
 
     def __enter__(self) -> Self:
         return self

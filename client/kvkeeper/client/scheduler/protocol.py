@@ -42,11 +42,12 @@ class Sent:
     """The ids of all its requests, and of those with drafts."""
 
 
-class Session:
+class SchedulerProtocol:
     """Numbers steps, matches the answers, and resends after a break. For one thread at a time.
 
     A signal's handler can raise almost anywhere. A send or a receive that it cuts short may leave
-    the rows, the numbers or the stream out of step with the server, so that ends the session.
+    the rows, the numbers or the stream out of step with the server, so the scheduler then fails
+    for good.
     """
 
     def __init__(self, endpoint: Endpoint, cache: str, fingerprint: str, use_local: bool) -> None:
@@ -78,7 +79,7 @@ class Session:
         return len(self._unanswered) >= self._max_ahead
 
     def check(self) -> None:
-        """Refuses a forked child, and ends the session if a send or a receive was cut short."""
+        """Refuses a forked child, and fails for good if a send or a receive was cut short."""
         if self.guard.is_inherited:
             self.guard.check()
         if self._is_midway:
@@ -207,7 +208,7 @@ class Session:
         return error
 
     def watch(self) -> Sent:
-        """Stands for a step that is never answered: it fails when the epoch or the session ends."""
+        """Stands for a step that is never answered, so it fails with the epoch or the scheduler."""
         self.check()
         if self.fatal or isinstance(self.pending_error, EpochEnded):
             ended = Sent()
@@ -216,7 +217,7 @@ class Session:
         return self._watcher
 
     def take_ending(self, watcher: Sent) -> EpochEnded:
-        """Raises if it is the session that has ended."""
+        """Raises if the scheduler has failed, and not only the epoch."""
         try:
             self.take(watcher)
         except EpochEnded as ended:
@@ -259,7 +260,7 @@ class Session:
             self.fail(Aborted("the scheduler is closed"))
 
     def fail(self, error: KvkeeperError) -> None:
-        """Ends the session for good."""
+        """Fails the unanswered steps and all later ones, and closes the connection."""
         self.fatal = self.fatal or error
         self._fail_unanswered(self.fatal)
         self.connection.close()

@@ -64,7 +64,7 @@ class RanksPending:
         if not self.done(timeout):
             # Only the late rank is asked: taking another's refusal would let that rank run on.
             rank = [part.outcome for part in self._parts].index(None)
-            raise ranks._schedulers[rank]._session.lateness(f"rank {rank} has not answered")
+            raise ranks._schedulers[rank]._protocol.lateness(f"rank {rank} has not answered")
         outcomes = [part.outcome for part in self._parts]
         results = [outcome for outcome in outcomes if isinstance(outcome, StepResult)]
         if len(results) == len(outcomes) and all(
@@ -180,7 +180,7 @@ class Ranks:
         return repeat(step._replace(index_generation=1, publish=()))
 
     def _generations(self) -> list[int]:
-        return [scheduler._session.index_generation() for scheduler in self._schedulers]
+        return [scheduler._protocol.index_generation() for scheduler in self._schedulers]
 
     def run(self, step: Step, timeout: float | None = TIMEOUT_SECONDS) -> StepResult:
         return self.submit(step).result(timeout)
