@@ -7,13 +7,17 @@ VLLM := .venv-vllm
 # Those that torch 2.11, 2.13 and 2.14 bring. `make test` has the newest.
 TRITONS := $(addprefix .venv/triton-,3.6.0 3.7.1 3.8.0)
 
-.PHONY: gpu-check gpu-peers demo test test-bounds test-deploy test-tritons test-vllm bench soak lint proto
+.PHONY: gpu-check gpu-peers demo test test-bounds test-deploy test-released test-tritons test-vllm bench soak lint proto
 
 demo: $(INSTALLED)
 	$(BIN)/kvkeeper demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2
+
+# The last release's programs and .proto files, read from git, against today's code.
+test-released: $(INSTALLED)
+	$(BIN)/pytest -n 2 tests/docs/released.py
 
 test-vllm: $(VLLM)/installed
 	. tests/vllm/env.sh && $(VLLM)/bin/pytest -n 2 --dist worksteal tests/vllm
