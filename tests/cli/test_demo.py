@@ -18,8 +18,8 @@ import torch
 from kvkeeper.client.allocator import Allocator
 from kvkeeper.demo import scheduler
 from kvkeeper.demo.driver import run_rounds
+from kvkeeper.demo.options import DemoOptions
 from kvkeeper.demo.peers import Peers
-from kvkeeper.demo.recipe import Recipe
 from kvkeeper.demo.summary import Summary
 from kvkeeper.demo.tiny import Cached, Tiny, Uncached
 from kvkeeper.demo.worker import serve
@@ -127,9 +127,9 @@ def cache(client):
 
 
 @contextlib.contextmanager
-def worker_thread(client, cache, recipe, before_frame=lambda worker, frame: None, model=None):
+def worker_thread(client, cache, options, before_frame=lambda worker, frame: None, model=None):
     """The demo's worker loop, with a chance to meddle. It is replaced if it fails."""
-    client.create_cache(cache, recipe.cache_config(0))
+    client.create_cache(cache, options.cache_config(0))
     stop = threading.Event()
 
     def frames(worker):
@@ -142,7 +142,7 @@ def worker_thread(client, cache, recipe, before_frame=lambda worker, frame: None
     def work():
         while not stop.is_set():
             with contextlib.suppress(Aborted), client.worker(cache) as worker:
-                forward = (model or recipe.load()).bind(worker, lambda whole: whole)
+                forward = (model or options.load()).bind(worker, lambda whole: whole)
                 serve(frames(worker), forward, Peers(0, 1, None))
 
     thread = threading.Thread(target=work, daemon=True)
@@ -164,26 +164,26 @@ def test_the_roles_run_alone_outlive_each_other_and_stop_on_sigterm(server, clie
             assert worker.stdout.readline().startswith("First frame")
             worker.terminate()
             worker.finish()
-        with worker_thread(client, cache, Recipe()):
+        with worker_thread(client, cache, DemoOptions()):
             assert [first.stdout.readline().strip() for _ in range(2)] == [ALL_EQUAL] * 2
             first.terminate()
             first.finish()
-            run_rounds(Recipe(), [server.address], cache, forever=False)
+            run_rounds(DemoOptions(), [server.address], cache, forever=False)
 
 
 def test_a_worker_that_lacks_the_last_samples_fails_the_step_and_no_token_is_wrong(client, cache):
-    recipe = Recipe(drafts=1)
-    jobs = recipe.load().jobs()[:2]
-    client.create_cache(cache, recipe.cache_config(0))
-    steps = scheduler.generate(recipe, [client.address], cache, jobs)
+    options = DemoOptions(drafts=1)
+    jobs = options.load().jobs()[:2]
+    client.create_cache(cache, options.cache_config(0))
+    steps = scheduler.generate(options, [client.address], cache, jobs)
     attempts = []
     while not all(job.is_finished for job in jobs):
-        with worker_thread(client, cache, recipe):
+        with worker_thread(client, cache, options):
             attempts += [progress.attempt for _, progress in zip(range(8), steps, strict=False)]
             eventually(lambda: not client.get_cache(cache).status.queued_steps)
     steps.close()
     assert len(set(attempts)) > 1
-    assert [job.output for job in jobs] == recipe.load().expected(jobs)
+    assert [job.output for job in jobs] == options.load().expected(jobs)
 
 
 def swap_a_block(worker, frame):
@@ -199,7 +199,7 @@ def nudge_a_state(worker, frame):
 
 @pytest.mark.parametrize("fault", [swap_a_block, nudge_a_state])
 def test_one_wrong_block_or_state_fails_the_demo(client, cache, fault):
-    with worker_thread(client, cache, Recipe(hybrid=True), fault):
+    with worker_thread(client, cache, DemoOptions(hybrid=True), fault):
         flags = "--role=scheduler", "--hybrid", "--address", client.address, "--cache", cache
         assert "differ from the model run without a cache" in run(*flags, status=1)
 
@@ -209,10 +209,10 @@ def test_a_request_that_crashes_the_worker_fails_and_the_others_finish(client, c
         if b'"request-1"' in frame.attachment:
             raise Aborted("a crash")
 
-    model = Recipe().load()
+    model = DemoOptions().load()
     summary = Summary(model.jobs()[:3])
-    with worker_thread(client, cache, Recipe(), crash):
-        for progress in scheduler.generate(Recipe(), [client.address], cache, summary.jobs):
+    with worker_thread(client, cache, DemoOptions(), crash):
+        for progress in scheduler.generate(DemoOptions(), [client.address], cache, summary.jobs):
             summary.add(progress)
     others = summary.jobs[::2]
     assert [job.output for job in others] == model.expected(others)
@@ -224,8 +224,8 @@ def test_a_request_that_crashes_the_worker_fails_and_the_others_finish(client, c
 def test_other_weights_get_none_of_the_blocks(client, cache):
     def hits(model):
         jobs = model.jobs()[:1]
-        with worker_thread(client, cache, Recipe(), model=model):
-            steps = list(scheduler.generate(Recipe(), [client.address], cache, jobs))
+        with worker_thread(client, cache, DemoOptions(), model=model):
+            steps = list(scheduler.generate(DemoOptions(), [client.address], cache, jobs))
         assert [jobs[0].output] == model.expected(jobs)
         return sum(progress.counts["prefix_hits"] for progress in steps)
 
@@ -243,10 +243,10 @@ def test_recomputing_a_cached_block_fails_the_demo(client, cache, monkeypatch):
     recover = Allocator.recover
     monkeypatch.setattr(Allocator, "recover", lambda self, *_: recover(self, {}, []))
     with (
-        worker_thread(client, cache, Recipe(), crash),
+        worker_thread(client, cache, DemoOptions(), crash),
         pytest.raises(click.ClickException, match="computed although they were cached"),
     ):
-        run_rounds(Recipe(), [client.address], cache, forever=False)
+        run_rounds(DemoOptions(), [client.address], cache, forever=False)
 
 
 @pytest.mark.parametrize("hybrid", [False, True])
@@ -272,8 +272,8 @@ def test_rounding_is_far_too_small_to_change_a_token(client, cache, monkeypatch,
         return result
 
     monkeypatch.setattr(Tiny, "logits", recorded)
-    with worker_thread(client, cache, Recipe(hybrid)):
-        run_rounds(Recipe(hybrid), [client.address], cache, forever=False)
+    with worker_thread(client, cache, DemoOptions(hybrid)):
+        run_rounds(DemoOptions(hybrid), [client.address], cache, forever=False)
     cached, uncached = (torch.cat(by_context[kind]) for kind in (Cached, Uncached))
     best, second = uncached.topk(2).values.T
     # Every row of cached logits has a twin among the uncached ones.

@@ -74,7 +74,7 @@ class Subprocess:
         return call
 
     def _result(self):
-        assert self._pipe.poll(TIMEOUT), "the puppet has not answered"
+        assert self._pipe.poll(TIMEOUT), "the subprocess has not answered"
         if isinstance(result := self._pipe.recv(), KvkeeperError):
             raise result
         return result

@@ -46,7 +46,7 @@ import click
 # How the whole demo starts its own roles.
 @click.option("--piped", is_flag=True, hidden=True)
 @click.option("--rank", default=0, hidden=True)
-@click.option("--meeting-place", type=Path, hidden=True)
+@click.option("--rendezvous", type=Path, hidden=True)
 def demo(
     hybrid: bool,
     drafts: int,
@@ -60,13 +60,13 @@ def demo(
     forever: bool,
     piped: bool,
     rank: int,
-    meeting_place: Path | None,
+    rendezvous: Path | None,
 ) -> None:
     """Generate text through a server, a scheduler and a worker, and check every token."""
     for is_wrong, problem in (
         (model and (hybrid or drafts or ranks > 1), "--model takes no --hybrid, --drafts, --ranks"),
         (role and kill, "--kill needs the whole demo, so it takes no --role"),
-        (role and ranks > 1 and not (piped or meeting_place), "--ranks takes no --role"),
+        (role and ranks > 1 and not (piped or rendezvous), "--ranks takes no --role"),
         (forever and role != "scheduler", "--forever needs --role scheduler"),
         (addresses and len(addresses) != ranks, "give --address once per rank"),
         (addresses and kill == "server", "--kill server needs a private server: drop --address"),
@@ -77,27 +77,27 @@ def demo(
         raise click.ClickException("--model needs transformers: pip install 'kvkeeper[hf]'")
     _exit_on_signals(is_service=bool(role))
 
-    from kvkeeper.demo.recipe import Recipe
+    from kvkeeper.demo.options import DemoOptions
 
-    recipe = Recipe(hybrid, drafts, ranks, model, tokens)
+    options = DemoOptions(hybrid, drafts, ranks, model, tokens)
     if role is None:
-        from kvkeeper.demo.driver import conduct
+        from kvkeeper.demo.driver import run_demo
 
-        conduct(recipe, addresses, kill)
+        run_demo(options, addresses, kill)
         return
     logging.basicConfig(format="%(message)s")
     if role == "worker":
         from kvkeeper.demo.worker import run_worker
 
-        run_worker(recipe, addresses[rank] if addresses else None, cache, rank, meeting_place)
+        run_worker(options, addresses[rank] if addresses else None, cache, rank, rendezvous)
     elif piped:
         from kvkeeper.demo.pipe import answer_pipe
 
-        answer_pipe(recipe, addresses, cache)
+        answer_pipe(options, addresses, cache)
     else:
         from kvkeeper.demo.driver import run_rounds
 
-        run_rounds(recipe, addresses or [None], cache, forever)
+        run_rounds(options, addresses or [None], cache, forever)
 
 
 def _exit_on_signals(is_service: bool) -> None:

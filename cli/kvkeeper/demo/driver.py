@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from kvkeeper.demo.model import Job
+from kvkeeper.demo.options import DemoOptions
 from kvkeeper.demo.pipe import read_pipe
 from kvkeeper.demo.processes import Processes
-from kvkeeper.demo.recipe import Job, Recipe
 from kvkeeper.demo.scheduler import Progress, generate
 from kvkeeper.demo.summary import Kill, Summary
 
@@ -17,26 +18,26 @@ _KILL_AFTER = 0.4
 _PAUSE_SECONDS = 1.0
 
 
-def conduct(recipe: Recipe, addresses: Sequence[str], victim: str | None) -> None:
+def run_demo(options: DemoOptions, addresses: Sequence[str], role: str | None) -> None:
     """Runs the whole demo."""
     with contextlib.ExitStack() as stack:
         click.echo("Starting the server, the scheduler and the worker", err=True)
-        processes = Processes(stack, recipe, addresses)
+        processes = Processes(stack, options, addresses)
         # A download goes first, where it can show its progress. Else all load side by side.
-        downloaded = recipe.load() if recipe.model else None
-        last = recipe.ranks - 1
-        for rank in [*range(recipe.ranks), *[last] * (victim == "worker")]:
+        downloaded = options.load() if options.model else None
+        last = options.ranks - 1
+        for rank in [*range(options.ranks), *[last] * (role == "worker")]:
             processes.start_worker(rank)
-        model = downloaded or recipe.load()
+        model = downloaded or options.load()
         jobs = model.jobs()
         processes.wait_for_workers()
 
-        summary = Summary(jobs, Kill(victim) if victim else None)
+        summary = Summary(jobs, Kill(role) if role else None)
         for progress in _generate(processes, jobs, last, summary.kill):
             summary.add(progress)
-        if summary.kill and victim == "worker":
+        if summary.kill and role == "worker":
             summary.kill.first_frame = processes.first_frame_time(last)
-    summary.show(recipe, processes.cache, model)
+    summary.show(options, processes.cache, model)
     click.secho(summary.verdict(model), fg="green", bold=True)
 
 
@@ -51,9 +52,9 @@ def _generate(
         spent = sum(job.max_new_tokens if job.is_finished else len(job.output) for job in jobs)
         if kill and spent >= due:
             kill.attempt, kill.time = progress.attempt, time.time()
-            if kill.victim == "worker":
+            if kill.role == "worker":
                 processes.kill_worker(rank)
-            elif kill.victim == "server":
+            elif kill.role == "server":
                 processes.replace_server(rank)
             else:
                 scheduler.kill()
@@ -64,12 +65,14 @@ def _generate(
     processes.check_exit(scheduler)
 
 
-def run_rounds(recipe: Recipe, addresses: Sequence[str | None], cache: str, forever: bool) -> None:
+def run_rounds(
+    options: DemoOptions, addresses: Sequence[str | None], cache: str, forever: bool
+) -> None:
     """Is the scheduler and its own front end, for a worker that somebody else starts."""
-    model = recipe.load()
+    model = options.load()
     while True:
         summary = Summary(model.jobs())
-        for progress in generate(recipe, addresses, cache, summary.jobs):
+        for progress in generate(options, addresses, cache, summary.jobs):
             summary.add(progress)
         click.echo(summary.verdict(model))
         if not forever:

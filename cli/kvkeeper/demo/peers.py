@@ -14,17 +14,17 @@ _TIMEOUT = timedelta(seconds=20)
 class Peers:
     """A group does not outlive a member, so the ranks form a new one for each attempt."""
 
-    def __init__(self, rank: int, ranks: int, meeting_place: Path | None) -> None:
-        self._rank, self._ranks, self._meeting_place = rank, ranks, meeting_place
+    def __init__(self, rank: int, ranks: int, rendezvous: Path | None) -> None:
+        self._rank, self._ranks, self._rendezvous = rank, ranks, rendezvous
         self._attempt: int | None = None
         self._group: distributed.ProcessGroupGloo | None = None
 
-    def meet(self, attempt: int) -> None:
-        if self._meeting_place is None or self._ranks == 1 or attempt == self._attempt:
+    def connect(self, attempt: int) -> None:
+        if self._rendezvous is None or self._ranks == 1 or attempt == self._attempt:
             return
         self.close()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        path = self._meeting_place / f"attempt-{attempt:x}"
+        path = self._rendezvous / f"attempt-{attempt:x}"
         store = distributed.FileStore(str(path), -1)  # type: ignore[attr-defined]
         try:
             self._group = distributed.ProcessGroupGloo(store, self._rank, self._ranks, _TIMEOUT)

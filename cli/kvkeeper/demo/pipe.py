@@ -11,15 +11,16 @@ from dataclasses import asdict
 from subprocess import Popen
 
 from kvkeeper.client.scheduler.blocking import TIMEOUT_SECONDS
-from kvkeeper.demo.recipe import Job, Recipe
+from kvkeeper.demo.model import Job
+from kvkeeper.demo.options import DemoOptions
 from kvkeeper.demo.scheduler import Progress, generate
 from kvkeeper.v1.errors import DeadlineExceeded
 
 
-def answer_pipe(recipe: Recipe, addresses: Sequence[str], cache: str) -> None:
+def answer_pipe(options: DemoOptions, addresses: Sequence[str], cache: str) -> None:
     """The child's end. It waits for each line to be read, so that a kill cannot come too late."""
     jobs = [Job(**fields) for fields in json.loads(sys.stdin.readline())]
-    for progress in generate(recipe, addresses, cache, jobs):
+    for progress in generate(options, addresses, cache, jobs):
         print(json.dumps(progress), flush=True)
         if not sys.stdin.readline():
             return

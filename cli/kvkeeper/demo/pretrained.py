@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
-from kvkeeper.demo.recipe import Job
+from kvkeeper.demo.model import Job
 from kvkeeper.integrations.transformers import FrameModel
 from kvkeeper.v1.errors import NotFound
 
 if TYPE_CHECKING:
     from kvkeeper.client.worker.worker import Worker
-    from kvkeeper.demo.recipe import Forward
+    from kvkeeper.demo.model import Forward
 
 _PREAMBLE = (
     "You answer questions for curious people who are short of time. Use plain words, get to the "

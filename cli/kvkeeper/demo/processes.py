@@ -15,7 +15,7 @@ from subprocess import PIPE, Popen
 import click
 
 from kvkeeper.client import Client, KvkeeperError
-from kvkeeper.demo.recipe import Recipe
+from kvkeeper.demo.options import DemoOptions
 from kvkeeper.demo.server_process import ServerProcess
 from kvkeeper.v1.errors import Unavailable
 
@@ -28,19 +28,19 @@ class Processes:
     """All that it starts ends with `stack`."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, recipe: Recipe, addresses: Sequence[str]
+        self, stack: contextlib.ExitStack, options: DemoOptions, addresses: Sequence[str]
     ) -> None:
         """Starts a server for each rank, unless there are `addresses`."""
-        self._stack, self._recipe = stack, recipe
+        self._stack, self._options = stack, options
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvkeeper-")))
         self._log = stack.enter_context((self._folder / "log").open("ab"))
         self._cache = f"demo-{secrets.token_hex(4)}"
         self._servers: dict[int, ServerProcess] = {}
         self._workers: list[tuple[int, Popen[bytes]]] = []
-        self._addresses = addresses or [self._start_server(rank) for rank in range(recipe.ranks)]
+        self._addresses = addresses or [self._start_server(rank) for rank in range(options.ranks)]
         self._clients = [stack.enter_context(Client(address)) for address in self._addresses]
         for rank, client in enumerate(self._clients):
-            self.cache = client.create_cache(self._cache, recipe.cache_config(rank))
+            self.cache = client.create_cache(self._cache, options.cache_config(rank))
             stack.callback(self._delete_cache, client)
 
     def _delete_cache(self, client: Client) -> None:
@@ -62,7 +62,7 @@ class Processes:
 
     def _start_role(self, role: str, *flags: str) -> Popen[bytes]:
         command = [sys.executable, "-m", "kvkeeper.cli", "demo", f"--role={role}", *flags]
-        command += [*self._recipe.flags, f"--cache={self._cache}"]
+        command += [*self._options.flags, f"--cache={self._cache}"]
         command += [f"--address={address}" for address in self._addresses]
         child = self._stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE, stderr=self._log))
         self._stack.callback(child.kill)
@@ -73,7 +73,7 @@ class Processes:
 
     def start_worker(self, rank: int) -> None:
         """Of a rank's two workers, the second to attach stands by."""
-        worker = self._start_role("worker", f"--rank={rank}", f"--meeting-place={self._folder}")
+        worker = self._start_role("worker", f"--rank={rank}", f"--rendezvous={self._folder}")
         self._workers.append((rank, worker))
 
     def wait_for_workers(self) -> None:

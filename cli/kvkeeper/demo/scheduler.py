@@ -8,7 +8,8 @@ from typing import NamedTuple
 from kvkeeper.client import Client, Ranks
 from kvkeeper.client.batcher import drive
 from kvkeeper.demo.audit import AuditedBatcher
-from kvkeeper.demo.recipe import Job, Order, Recipe
+from kvkeeper.demo.model import Job
+from kvkeeper.demo.options import Attachment, DemoOptions
 from kvkeeper.demo.retry import attempts
 from kvkeeper.v1.errors import FailedPrecondition, Unavailable
 
@@ -30,12 +31,12 @@ class Progress(NamedTuple):
 
 
 def generate(
-    recipe: Recipe, addresses: Sequence[str | None], cache: str, jobs: Sequence[Job]
+    options: DemoOptions, addresses: Sequence[str | None], cache: str, jobs: Sequence[Job]
 ) -> Iterator[Progress]:
     """Finishes the jobs' outputs, from wherever they stand."""
     reached: dict[str, int] = {}
     for attempt in attempts():
-        with attempt, _connect(recipe, addresses, cache) as ranks:
+        with attempt, _connect(options, addresses, cache) as ranks:
             batcher = AuditedBatcher(ranks, reached)
             try:
                 yield from _run(batcher, ranks, jobs)
@@ -52,7 +53,7 @@ def _run(batcher: AuditedBatcher, ranks: Ranks, jobs: Sequence[Job]) -> Iterator
     steps = drive(
         batcher,
         ranks,
-        lambda work: Order(batcher.attempt, work).encode(),
+        lambda work: Attachment(batcher.attempt, work).encode(),
         json.loads,
         ahead=STEPS_AHEAD,
     )
@@ -65,12 +66,12 @@ def _run(batcher: AuditedBatcher, ranks: Ranks, jobs: Sequence[Job]) -> Iterator
 
 
 @contextlib.contextmanager
-def _connect(recipe: Recipe, addresses: Sequence[str | None], cache: str) -> Iterator[Ranks]:
+def _connect(options: DemoOptions, addresses: Sequence[str | None], cache: str) -> Iterator[Ranks]:
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(Client(address)) for address in addresses]
 
         def create_caches() -> list[int]:
-            caches = (c.create_cache(cache, recipe.cache_config(i)) for i, c in enumerate(clients))
+            caches = (c.create_cache(cache, options.cache_config(i)) for i, c in enumerate(clients))
             return [created.status.header.incarnation for created in caches]
 
         incarnations = create_caches()

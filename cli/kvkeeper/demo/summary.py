@@ -10,7 +10,8 @@ import click
 
 from kvkeeper.config.sizes import format_size
 from kvkeeper.config.text import printable
-from kvkeeper.demo.recipe import Job, Model, Recipe
+from kvkeeper.demo.model import Job, Model
+from kvkeeper.demo.options import DemoOptions
 from kvkeeper.demo.scheduler import STEPS_AHEAD, Progress
 from kvkeeper.v1.cache_pb2 import Cache
 
@@ -19,7 +20,7 @@ from kvkeeper.v1.cache_pb2 import Cache
 class Kill:
     """Times are `time.time`'s, and 0 until then."""
 
-    victim: str
+    role: str
     attempt: int = 0
     time: float = 0
     first_frame: float = 0
@@ -62,23 +63,23 @@ class Summary:
         if wasted := self._counts["wasted"]:
             raise click.ClickException(f"{wasted} tokens were computed although they were cached")
         if self.kill and not self.kill.next_token:
-            raise click.ClickException(f"the {self.kill.victim} was killed too late to matter")
+            raise click.ClickException(f"the {self.kill.role} was killed too late to matter")
         return f"All {self._tokens:,} tokens equal those of {model.reference}."
 
-    def show(self, recipe: Recipe, cache: Cache, model: Model) -> None:
+    def show(self, options: DemoOptions, cache: Cache, model: Model) -> None:
         for question, answer in model.transcript(self.jobs):
             click.echo(f"\n{click.style(question, bold=True)}\n{printable(answer.strip())}")
         click.echo()
-        for label, value in self._rows(recipe, cache):
+        for label, value in self._rows(options, cache):
             click.echo(f"  {click.style(label.ljust(12), 'cyan')} {printable(value)}")
         click.echo()
 
-    def _rows(self, recipe: Recipe, cache: Cache) -> Iterator[tuple[str, str]]:
+    def _rows(self, options: DemoOptions, cache: Cache) -> Iterator[tuple[str, str]]:
         counts, config, kill = self._counts, cache.config, self.kill
-        kind = "attention and recurrent layers" if recipe.hybrid else "attention layers"
-        yield "Model", recipe.model or f"built in, with {kind}"
-        if recipe.ranks > 1:
-            yield "Ranks", f"{recipe.ranks}, tensor parallel, each with a server and a worker"
+        kind = "attention and recurrent layers" if options.hybrid else "attention layers"
+        yield "Model", options.model or f"built in, with {kind}"
+        if options.ranks > 1:
+            yield "Ranks", f"{options.ranks}, tensor parallel, each with a server and a worker"
         blocks = f"{config.num_blocks} blocks of {config.groups[0].block_size} tokens"
         yield "Cache", f"{blocks}, {format_size(config.arena_bytes)} on {cache.status.device}"
         prompts = sum(len(job.prompt) for job in self.jobs)
@@ -87,11 +88,11 @@ class Summary:
         yield "Steps", f"{counts['steps']:,} in {seconds:.2f} s, sent up to {STEPS_AHEAD} ahead"
         yield "Prefix hits", f"{counts['prefix_hits']:,} tokens"
         yield "Preemptions", f"{counts['preemptions']:,}"
-        if recipe.drafts:
+        if options.drafts:
             yield "Drafts", f"{counts['accepted']:,} of {counts['drafts']:,} accepted"
         if kill and kill.next_token:
-            rank = f" of rank {recipe.ranks - 1}" if recipe.ranks > 1 else ""
-            yield "Killed", f"the {kill.victim}{rank}, with SIGKILL in mid-generation"
+            rank = f" of rank {options.ranks - 1}" if options.ranks > 1 else ""
+            yield "Killed", f"the {kill.role}{rank}, with SIGKILL in mid-generation"
             if kill.first_frame:
                 yield (
                     "Standby",

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
-from kvkeeper.demo.recipe import CONV_WIDTH, HEAD_SIZE, HEADS, Job
+from kvkeeper.demo.model import CONV_WIDTH, HEAD_SIZE, HEADS, Job
 from kvkeeper.integrations.eager import Mixer, attend, recur
 
 if TYPE_CHECKING:
     from kvkeeper.client.worker.frame import Frame
     from kvkeeper.client.worker.worker import Worker
-    from kvkeeper.demo.recipe import Forward
+    from kvkeeper.demo.model import Forward
 
 VOCABULARY, WIDTH = 256, HEADS * HEAD_SIZE
 _DECAY = 0.99

@@ -13,33 +13,33 @@ import torch
 
 from kvkeeper.client import Client
 from kvkeeper.client.worker.frame import Frame
+from kvkeeper.demo.options import Attachment, DemoOptions
 from kvkeeper.demo.peers import Peers
-from kvkeeper.demo.recipe import Order, Recipe
 from kvkeeper.demo.retry import attempts
 from kvkeeper.demo.sampler import Sampler
 
 if TYPE_CHECKING:
-    from kvkeeper.demo.recipe import Forward
+    from kvkeeper.demo.model import Forward
 
 
 @torch.inference_mode()
 def serve(frames: Iterable[Frame], forward: Forward, peers: Peers) -> None:
     sampler = Sampler()
     for frame in frames:
-        order = Order.decode(frame.attachment)
-        peers.meet(order.attempt)
-        tokens, wanted = sampler.inputs(frame, order.work)
+        attachment = Attachment.decode(frame.attachment)
+        peers.connect(attachment.attempt)
+        tokens, wanted = sampler.inputs(frame, attachment.work)
         accepted, samples = sampler.sample(frame, forward(tokens, frame, wanted))
         frame.done(accepted, samples)
 
 
 def run_worker(
-    recipe: Recipe, address: str | None, cache: str, rank: int, meeting_place: Path | None
+    options: DemoOptions, address: str | None, cache: str, rank: int, rendezvous: Path | None
 ) -> None:
-    model, config = recipe.load(rank), recipe.cache_config(rank)
+    model, config = options.load(rank), options.cache_config(rank)
     with Client(address) as client:
         for attempt in attempts():
-            with attempt, contextlib.closing(Peers(rank, recipe.ranks, meeting_place)) as peers:
+            with attempt, contextlib.closing(Peers(rank, options.ranks, rendezvous)) as peers:
                 client.create_cache(cache, config)
                 with client.worker(cache, model_fingerprint=config.model_fingerprint) as worker:
                     serve(_announced(worker), model.bind(worker, peers.all_reduce), peers)

@@ -3,48 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple
 
 from kvkeeper.client import Attention, CacheConfig, Group, Recurrent, State
 from kvkeeper.client.batcher import Work
+from kvkeeper.demo.model import CONV_WIDTH, HEAD_SIZE, HEADS, Model
 from kvkeeper.v1.config_pb2 import STATE_KIND_CONV, STATE_KIND_TEMPORAL
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from kvkeeper.client.worker.frame import Frame
-    from kvkeeper.client.worker.worker import Worker
-
-    Forward = Callable[[Tensor, Frame, Tensor], Tensor]
-    """From a frame's token ids to the logits at some of them."""
-
-HEADS, HEAD_SIZE, CONV_WIDTH = 4, 16, 4
-"""Of the built-in model."""
 _MAX_REQUESTS, _MAX_BATCH_TOKENS, _MAX_MODEL_LEN = 8, 96, 160
 
 
-@dataclass
-class Job:
-    """A request as a front end keeps it, which outlives any scheduler."""
-
-    id: str
-    prompt: list[int]
-    max_new_tokens: int
-    stop: list[int] = field(default_factory=list)
-    output: list[int] = field(default_factory=list)
-    error: str = ""
-    """Why it has failed, if it has."""
-
-    @property
-    def is_finished(self) -> bool:
-        is_full = len(self.output) >= self.max_new_tokens
-        return is_full or bool(self.error) or any(token in self.stop for token in self.output)
-
-
-class Order(NamedTuple):
+class Attachment(NamedTuple):
     """A step's attachment."""
 
     attempt: int
@@ -55,29 +26,13 @@ class Order(NamedTuple):
         return json.dumps(self).encode()
 
     @classmethod
-    def decode(cls, attachment: bytes) -> Order:
+    def decode(cls, attachment: bytes) -> Attachment:
         attempt, work = json.loads(attachment)
         return cls(attempt, [Work(*fields) for fields in work])
 
 
-class Model(Protocol):
-    reference: str
-    """Says what `expected` runs."""
-
-    def jobs(self) -> list[Job]: ...
-
-    def bind(self, worker: Worker, all_reduce: Callable[[Tensor], Tensor]) -> Forward:
-        """The model on the worker's device, with its cache in the worker's memory."""
-
-    def expected(self, jobs: Sequence[Job]) -> list[list[int]]:
-        """Each job's right output, at least up to its first wrong token, without kvkeeper."""
-
-    def transcript(self, jobs: Sequence[Job]) -> list[tuple[str, str]]:
-        """Questions and answers, if the tokens are text."""
-
-
 @dataclass(frozen=True)
-class Recipe:
+class DemoOptions:
     hybrid: bool = False
     drafts: int = 0
     ranks: int = 1
