@@ -9,8 +9,8 @@ import torch
 
 from kvkeeper.client.batcher import Batcher, drive
 from kvkeeper.client.step import Embedding
-from kvkeeper.demo.peers import Peers
 from kvkeeper.demo.options import Attachment
+from kvkeeper.demo.peers import Peers
 from kvkeeper.demo.worker import serve
 from kvkeeper.v1.errors import FailedPrecondition
 from tests.support.harness import attention, config, new_request
@@ -85,7 +85,9 @@ class Engine:
             reads_ahead=False,
         )
         requests = [batcher.add(str(i), prompt, NEW_TOKENS) for i, prompt in enumerate(prompts)]
-        steps = drive(batcher, scheduler, lambda work: Attachment(0, work).encode(), json.loads, ahead=1)
+        steps = drive(
+            batcher, scheduler, lambda work: Attachment(0, work).encode(), json.loads, ahead=1
+        )
         driver = threading.Thread(target=list, args=[steps], daemon=True)
         driver.start()
         serve(self._frames(driver), self.forward, Peers(0, 1, None))
