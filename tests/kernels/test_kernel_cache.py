@@ -11,12 +11,11 @@ from pathlib import Path
 
 import numba
 import pytest
-from numba.core.dispatcher import Dispatcher
 
 import kvkeeper.kernels
 import kvkeeper.server
-from kvkeeper.kernels.compiler import cache as numba_cache
 from kvkeeper.kernels.compiler import sources
+from kvkeeper.kernels.compiler.jit import Marked
 from kvkeeper.kernels.triton.cache import CheckedFiles
 from kvkeeper.v1.errors import FailedPrecondition
 
@@ -60,7 +59,7 @@ class Trial:
         """As a new process would. Returns the kernel's answer, and where its code came from."""
         self.forget()
         kernel = importlib.import_module("kvkeeper.trial.kernel").kernel
-        return kernel(argument), "disk" if kernel.stats.cache_hits else "compiler"
+        return kernel(argument), "disk" if kernel.dispatcher.stats.cache_hits else "compiler"
 
 
 @pytest.fixture
@@ -68,7 +67,7 @@ def trial(tmp_path, monkeypatch):
     trial = Trial(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(numba_cache, "CACHE_FOLDER", str(trial.folder))
+    monkeypatch.setattr("kvkeeper.kernels.compiler.cache.CACHE_FOLDER", str(trial.folder))
     assert trial.start() == (20, "compiler")
     yield trial
     trial.forget()
@@ -85,6 +84,24 @@ def test_a_kernel_is_compiled_again_for_what_it_imports_and_nothing_else(trial):
     assert trial.start() == (50, "compiler")
 
 
+def test_a_file_that_changes_between_import_and_first_call_leaves_no_stale_code(trial):
+    trial.forget()
+    kernel = importlib.import_module("kvkeeper.trial.kernel").kernel
+    trial.write(values="FACTOR = 3")
+    assert kernel(0.25) == 0.5
+    assert trial.start(0.25) == (0.75, "compiler")
+
+
+def test_a_kernel_calls_plain_functions_that_call_each_other(trial):
+    trial.write(
+        values="def inner(x): return x + 1\ndef outer(x): return 3 * inner(x)",
+        between="from kvkeeper.kernels.compiler.jit import jitable\n"
+        "from .values import inner, outer as scaled\n"
+        "jitable(inner, scaled)",
+    )
+    assert [trial.start(), trial.start()] == [(33, "compiler"), (33, "disk")]
+
+
 def test_kernels_with_and_without_bounds_checks_are_kept_apart(trial, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(numba.config, "BOUNDSCHECK", not numba.config.BOUNDSCHECK)
@@ -96,7 +113,7 @@ def modules_with_kernels():
     for package in kvkeeper.kernels, kvkeeper.server:
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             module = importlib.import_module(found.name)
-            if any(isinstance(value, Dispatcher) for value in vars(module).values()):
+            if any(isinstance(value, Marked) for value in vars(module).values()):
                 yield module
 
 
@@ -115,8 +132,8 @@ def test_every_kernels_key_covers_the_modules_that_define_what_it_can_use():
     keys = {m.__name__: sources.sources_of(m.__name__, Path(m.__file__)).keys() for m in modules}
     for module in modules:
         for name, value in vars(module).items():
-            if isinstance(value, Dispatcher):
-                assert type(value._cache).__name__ in ("KernelCache", "NullCache"), name
+            if isinstance(value, Marked):
+                assert type(value.dispatcher._cache).__name__ in ("KernelCache", "NullCache"), name
             home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
             homes = {home} & ours.keys() or {
                 n for n in ours if name in constants[n] and vars(ours[n]).get(name) is value

@@ -29,14 +29,16 @@ CACHE_FOLDER: str = numba.config.CACHE_DIR or os.path.join(
 
 
 def _cache_key(function: Callable[..., Any]) -> str:
-    """Numba adds the argument types, the processor and Python's version."""
+    """A digest of the compiler and the sources. Numba adds the argument types, the processor and
+    Python's version.
+    """
     compiler = numba.__version__, np.__version__, int(numba.config.OPT), numba.config.BOUNDSCHECK
     sources = sources_of(function.__module__, Path(function.__code__.co_filename))
     return hashlib.sha256(repr((compiler, sources)).encode()).hexdigest()[:32]
 
 
 class _Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
-    """Gives each key a folder, and does not touch it: a worker imports kernels but runs none."""
+    """Gives each key a folder. Unlike its base class, it does not need to write there."""
 
     def __init__(self, function: Callable[..., Any], file: str) -> None:
         super().__init__(function, file)

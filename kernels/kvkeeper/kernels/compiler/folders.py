@@ -8,6 +8,7 @@ from kvkeeper.v1.errors import FailedPrecondition
 
 @contextlib.contextmanager
 def writing_kernels(folder: str, variable: str) -> Iterator[None]:
+    """Turns a failed write into an error that names the environment variable to set."""
     try:
         yield
     except OSError as error:
