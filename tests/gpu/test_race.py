@@ -38,13 +38,13 @@ def test_frames_and_states_are_whole_at_the_signal(rig, seed):
     decodes = Decodes(worker.config, STEPS, worker.device, seed)
     slots, positions, lowest, highest = (torch.zeros_like(decodes.slots) for _ in range(4))
     tables = torch.zeros_like(decodes.slots)
-    columns, after = decodes.positions[..., None] // BLOCK_SIZE, decodes.positions.float() + 1
+    block_indices, after = decodes.positions[..., None] // BLOCK_SIZE, decodes.positions.float() + 1
 
     for i, frame in enumerate(decodes.frames(cache)):
         blocks = frame["mixer"].running_indices
         found = states[blocks]
         slots[i], positions[i] = frame["attn"].slot_mapping, frame.positions
-        tables[i] = frame["attn"].block_table.gather(1, columns[i])[:, 0]
+        tables[i] = frame["attn"].block_table.gather(1, block_indices[i])[:, 0]
         lowest[i], highest[i] = found.aminmax(dim=1)
         states[blocks] = after[i, :, None]
 

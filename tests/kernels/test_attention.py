@@ -96,7 +96,7 @@ def test_flex_attention_goes_wrong_with_a_corrupted_table(rig, read_with_flex, t
     assert not worst_error(rig(FLEX), read) < WRONG
 
 
-def test_flex_attention_reads_one_block_at_different_columns_of_two_requests(rig, read_with_flex):
+def test_flex_attention_reads_one_block_at_different_indices_of_two_requests(rig, read_with_flex):
     flex = rig(FLEX)
     model = Model(flex.worker)
     model.vectors["c"][32:64] = model.vectors["a"][:32]

@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from kvkeeper.kernels.triton import frame as triton_frame
-from kvkeeper.kernels.triton import moves as triton_moves
+from kvkeeper.kernels.triton import frame, moves
 from kvkeeper.kernels.triton.cuda_executor import MOST_PARAMETERS
 
 pytestmark = pytest.mark.parametrize("capability", [80, 90, 100], ids="sm_{}".format)
@@ -14,8 +13,8 @@ pytestmark = pytest.mark.parametrize("capability", [80, 90, 100], ids="sm_{}".fo
 @pytest.mark.parametrize(
     ("compile_", "shape", "pointers"),
     [
-        (triton_frame.compile_frame_kernel, triton_frame.GPU_SHAPE, 2),
-        (triton_moves.compile_move_kernel, triton_moves.GPU_SHAPE, 3),
+        (frame.compile_frame_kernel, frame.GPU_SHAPE, 2),
+        (moves.compile_move_kernel, moves.GPU_SHAPE, 3),
     ],
     ids=["frame", "move"],
 )
@@ -35,8 +34,8 @@ def test_a_kernel_needs_only_what_our_launch_gives_it(capability, compile_, shap
 
 
 def test_aligned_copies_are_16_bytes_wide(capability):
-    shape = triton_moves.GPU_SHAPE
-    ptx = triton_moves.compile_move_kernel(capability, shape).asm["ptx"]
+    shape = moves.GPU_SHAPE
+    ptx = moves.compile_move_kernel(capability, shape).asm["ptx"]
     # Each access of a thread, both in a plain run and in a tile of aligned cells.
     accesses = 2 * shape.accesses // (32 * shape.warps)
     assert ptx.count("ld.global.v4.b32") == ptx.count("st.global.v4.b32") == accesses

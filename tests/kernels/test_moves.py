@@ -11,10 +11,8 @@ import torch
 
 from benchmarks.gpu.inline import mover
 from kvkeeper.config.segments import Segment
-from kvkeeper.kernels.cpu import moves as cpu_moves
 from kvkeeper.kernels.cpu.moves import CpuMover
 from kvkeeper.kernels.moves import MOVE, MoveTable, bytes_moved
-from kvkeeper.kernels.triton import moves as triton_moves
 from kvkeeper.kernels.triton.moves import MoveShape
 from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from tests.support.shuffled import shuffled_programs
@@ -30,7 +28,7 @@ def on_numba(arena, sets, moves):
 
 def interpreted(arena, sets, moves):
     """Tiles and rounds are tiny, so that small states take several of each."""
-    tiny = mock.patch.object(triton_moves, "INTERPRETER_SHAPE", MoveShape(512, 16))
+    tiny = mock.patch("kvkeeper.kernels.triton.moves.INTERPRETER_SHAPE", MoveShape(512, 16))
     with tiny, shuffled_programs(len(arena)):
         return mover(torch.from_numpy(arena), sets).move(moves)
 
@@ -132,16 +130,16 @@ def test_random_moves_change_the_right_bytes_and_no_others(way, cases, scale):
 
 def test_threads_and_streaming_stores_give_the_same_bytes(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(3))
-    monkeypatch.setattr(cpu_moves, "_TILE_BYTES", 60_000)
-    monkeypatch.setattr(cpu_moves, "_BYTES_PER_THREAD", 1)
-    monkeypatch.setattr(cpu_moves, "_STREAM_FROM_BYTES", 1)
+    monkeypatch.setattr("kvkeeper.kernels.cpu.moves._TILE_BYTES", 60_000)
+    monkeypatch.setattr("kvkeeper.kernels.cpu.moves._BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("kvkeeper.kernels.cpu.moves._STREAM_FROM_BYTES", 1)
     for seed in range(60):
         assert_matches_reference(on_numba, *random_case(seed, scale=400))
 
 
 def test_a_mover_starts_its_threads_before_any_move(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(3))
-    monkeypatch.setattr(cpu_moves, "_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("kvkeeper.kernels.cpu.moves._BYTES_PER_THREAD", 1)
     arena, sets = np.arange(64, dtype=np.uint8), [[Segment(0, 16, 16)]]
     with closing(CpuMover(arena, sets)) as started:
         monkeypatch.setattr("threading.Thread.start", mock.Mock(side_effect=RuntimeError("none")))
@@ -152,7 +150,7 @@ def test_a_mover_starts_its_threads_before_any_move(monkeypatch):
 
 
 def test_more_moves_than_one_launch_takes_are_all_made(run, monkeypatch):
-    monkeypatch.setattr(triton_moves, "MOST_MOVES", 2)
+    monkeypatch.setattr("kvkeeper.kernels.triton.moves.MOST_MOVES", 2)
     moves = [(0, 0, 0, target, 0) for target in range(1, 6)]
     assert_matches_reference(run, np.arange(128, dtype="u1"), [[Segment(0, 16, 16)]], moves)
 

@@ -1,4 +1,4 @@
-"""Messages on a Unix stream socket, each after its length."""
+"""Messages on a Unix stream socket. Each is sent as its length and then its bytes."""
 
 import contextlib
 import ctypes
@@ -38,7 +38,10 @@ class Channel:
         self.socket.sendall(LENGTH.pack(len(message)) + message, _QUIETLY)
 
     def receive(self, flags: int = 0) -> bytes:
-        """Raises ConnectionError once the peer has closed. `flags` are for a message's start."""
+        """Returns the next message, or raises ConnectionError once the peer has closed.
+
+        `flags` apply only to the first read, so a message that has begun is always read to its end.
+        """
         buffer = self._buffer
         if not buffer:
             data = self.socket.recv(_READ_BYTES, flags)
@@ -58,7 +61,10 @@ class Channel:
             buffer += data
 
     def poll(self, seconds: float) -> bytes | None:
-        """Receives without sleeping, which spares a wake-up. Others that want the core get it."""
+        """Spins until a message comes, or returns None after `seconds`.
+
+        Spinning saves the time of a wake-up. It yields the core to any thread that wants it.
+        """
         deadline = 0.0
         while True:
             try:

@@ -1,7 +1,8 @@
 """Where a frame's arrays lie. Server and worker derive the same layout from the cache's config.
 
-A frame has one section for the whole batch and one for each micro-batch. All sections' host arrays
-come first, so that one run of bytes is the frame's host copy.
+A *frame* holds one step's attention metadata, in one of a few shared *frame buffers* that are used
+in turn. It has one *section* for the whole batch and one for each micro-batch, all with the same
+arrays. The host arrays of all sections come first, so one copy takes them to the device.
 """
 
 import hashlib
@@ -16,9 +17,9 @@ from kvkeeper.config.geometry import round_up
 from kvkeeper.config.limits import MAX_WORKERS
 
 NUM_STEP_BUFFERS = 3
-"""Frames for steps: the one that runs and two ahead."""
+"""The buffers for steps: one for the step that runs, and two for steps prepared ahead."""
 NUM_BUFFERS = NUM_STEP_BUFFERS + MAX_WORKERS
-"""Each worker also has a frame for dummy batches."""
+"""Each worker also has a buffer for dummy batches."""
 
 ALIGNMENT = 128
 COMMON = -1
@@ -40,7 +41,7 @@ SHAPE_FIELDS = (
     "first_request",
     "first_token",
 )
-"""These stay the same while the same requests decode."""
+"""The header's fields that make up a batch's *shape*. They stay while the same requests decode."""
 HEADER_FIELDS = *SHAPE_FIELDS, "max_seq_len", "max_decode_seq_len", "max_prefill_seq_len"
 HEADER = np.dtype([(name, np.int32) for name in HEADER_FIELDS], align=True)
 
@@ -51,7 +52,7 @@ class Place(Enum):
     DEVICE = "device"
     """Written by the frame kernel."""
     PRIVATE = "private"
-    """The server's memory of what a frame holds. Workers cannot reach it."""
+    """The server's notes on what a frame buffer already holds. Workers cannot reach them."""
 
 
 class Array(NamedTuple):
@@ -60,7 +61,7 @@ class Array(NamedTuple):
     place: Place = Place.HOST
     dtype: str = "int32"
     unknown: int = 0
-    """What a private array holds while the frame's content is unknown."""
+    """The value that fills a private array whenever the buffer's content is unknown."""
 
     @property
     def nbytes(self) -> int:
@@ -83,13 +84,14 @@ class FrameLayout:
         self.private_bytes = num_sections * self._section_bytes[Place.PRIVATE]
 
     def offset(self, section: int, group: int, name: str) -> int:
-        """In bytes from the start of the frame, or of its host copy."""
+        """An array's byte offset in the frame or, for a private array, in the server's notes."""
         place = self.arrays[group, name].place
         start = self.host_bytes if place is Place.DEVICE else 0
         return start + section * self._section_bytes[place] + self._offsets[group, name]
 
     @property
     def digest(self) -> bytes:
+        """A worker compares this with the server's, to be sure that they agree on the layout."""
         return hashlib.sha256(
             repr((HEADER_FIELDS, NUM_BUFFERS, self.nbytes, self.arrays)).encode()
         ).digest()

@@ -27,7 +27,7 @@ SHAPE = struct.Struct(f"{len(SHAPE_FIELDS)}i")
 
 
 class Views(dict[Any, "Tensor"]):
-    """One array's leading rows by their count, or a run of rows by (start, stop)."""
+    """Cached views of an array: `views[n]` is `whole[:n]`, and `views[a, b]` is `whole[a:b]`."""
 
     def __init__(self, whole: Tensor) -> None:
         self.whole = whole
@@ -38,14 +38,14 @@ class Views(dict[Any, "Tensor"]):
         if len(self) >= _MOST_VIEWS:
             self.clear()
         start, stop = rows if isinstance(rows, tuple) else (0, rows)
-        # Slicing takes a longer way through torch.
+        # `as_strided` is faster than slicing.
         shape, offset = (stop - start, *self._row_shape), self._offset + start * self._strides[0]
         view = self[rows] = self.whole.as_strided(shape, self._strides, offset)
         return view
 
 
 class Arrays(dict[str, Views]):
-    """A section's arrays by name, with "_host" after it for the host copy."""
+    """One batch's arrays by name. A name that ends in "_host" gives the array's host copy."""
 
     def __init__(self, find: Callable[[str], Tensor]) -> None:
         self._find = find
@@ -56,7 +56,10 @@ class Arrays(dict[str, Views]):
 
 
 class per_shape(Generic[T]):
-    """A property that only the batch's shape decides. It is a plain attribute while that lasts."""
+    """A property that depends only on the batch's shape: the header's `SHAPE_FIELDS`.
+
+    Its value is stored as a plain attribute until the shape changes, so later reads cost no call.
+    """
 
     def __init__(self, read: Callable[[Any], T]) -> None:
         self._read, self.__doc__ = read, read.__doc__
@@ -82,7 +85,7 @@ def header_value(field: str) -> Any:
 
 
 def leading(array: str, field: str, more: int = 0) -> Any:
-    """A property for as many rows of an array as a field of the header says."""
+    """A property for `array[: n + more]`, where n is the value of a field of the header."""
     index = SHAPE_FIELDS.index(field)
     return per_shape(lambda self: self._arrays[array][self._shape[index] + more])
 
@@ -120,7 +123,7 @@ class Metadata:
     padded_requests: int = header_value("padded_requests")
     padded_tokens: int = header_value("padded_tokens")
     num_decodes: int = header_value("num_decodes")
-    """They lead the batch. A decode continues a request by one token, and its drafts."""
+    """Decodes come first in the batch. A decode continues a request by one token and its drafts."""
     num_decode_tokens: int = header_value("num_decode_tokens")
     max_query_len: int = header_value("max_query_len")
     max_seq_len: int = header_value("max_seq_len")
@@ -134,7 +137,7 @@ class Metadata:
     first_token: int = header_value("first_token")
 
     positions: Tensor = leading("positions", "padded_tokens")
-    """int64."""
+    """[tokens] int64: each token's position in its sequence."""
     query_start_loc: Tensor = leading("query_start_loc", "padded_requests", 1)
     query_start_loc_host: Tensor = leading("query_start_loc_host", "padded_requests", 1)
     seq_start_loc: Tensor = leading("seq_start_loc", "padded_requests", 1)
@@ -156,7 +159,7 @@ class Metadata:
     """Each request's index in the step, as the scheduler listed them. Not padded."""
     order_host: Tensor = leading("order_host", "num_requests")
     token_order: Tensor = leading("token_order", "padded_tokens")
-    """The same for tokens: `input_ids[token_order]` is in batch order."""
+    """Each token's index in the step, so `input_ids[token_order]` is in batch order."""
     embedding_sources: Tensor = leading("embedding_sources", "num_embeddings")
     """`hidden[embedding_targets] = embeddings[embedding_sources]` places multimodal embeddings."""
     embedding_targets: Tensor = leading("embedding_targets", "num_embeddings")
@@ -171,7 +174,7 @@ class Metadata:
 
     @property
     def _decode_rows(self) -> int:
-        """A batch of decodes alone keeps its padding, as a CUDA graph needs."""
+        """The decodes' rows. Without prefills they include the padding, as a CUDA graph needs."""
         return self.num_decodes if self.num_prefills else self.padded_requests
 
     @property
@@ -180,7 +183,7 @@ class Metadata:
 
     @property
     def decodes(self) -> Phase | None:
-        """Padded only if there is no prefill."""
+        """The decodes as a batch of their own. It is padded only if there is no prefill."""
         if not self.num_decodes:
             return None
         tokens = self.num_decode_tokens if self.num_prefills else self.padded_tokens
@@ -189,7 +192,7 @@ class Metadata:
 
     @property
     def prefills(self) -> Phase | None:
-        """Never padded."""
+        """The prefills as a batch of their own, which is never padded."""
         if not self.num_prefills:
             return None
         tokens = slice(self.num_decode_tokens, self.num_tokens)
@@ -245,4 +248,4 @@ class GroupMetadata(Metadata):
     ) -> None:
         super().__init__(config, header, arrays)
         self.group = group
-        self._shared = shared  # For what a back end makes once per worker.
+        self._shared = shared  # A back end keeps here what it makes once per worker.

@@ -11,10 +11,10 @@ from kvkeeper.v1.errors import InvalidArgument, KvkeeperError
 
 SIGNAL = struct.Struct("<IIQ")
 
-# From the server.
-READY = 1  # value: the frame's slot; payload: the step's attachment
-LAUNCH = 9  # the same, with the size of its launches as uint32, and those, before the attachment
-DUMMY_READY = 2  # value: the frame's slot
+# From the server. A worker that launches for itself may get LAUNCH in place of READY.
+READY = 1  # value: the frame's buffer index; payload: the step's attachment
+LAUNCH = 9  # like READY; payload: the launches' size as uint32, the launches, the attachment
+DUMMY_READY = 2  # value: the frame's buffer index
 DISMISSED = 3  # value: a status code; payload: the reason, in UTF-8
 BOUND = 7  # answers BIND; value: 1 if the frames that the worker has not taken yet are void
 KERNELS = 10  # answers WANT_KERNELS; payload: a Kernels message, or none if the server has none
@@ -22,12 +22,12 @@ KERNELS = 10  # answers WANT_KERNELS; payload: a Kernels message, or none if the
 # From the worker.
 DONE = 4  # value: how many accepted counts; payload: those as int32, then an attachment
 DUMMY = 5  # payload: DUMMY_SHAPE
-GOODBYE = 6
+GOODBYE = 6  # the worker is leaving on purpose
 BIND = 8  # step number: that of the last frame taken; payload: the model's digest, in UTF-8
-WANT_KERNELS = 11  # it will launch from now on; value: 1 if it never holds two frames at once
+WANT_KERNELS = 11  # it launches from now on; value: 1 if it never holds two frames at once
 
 _MOST_CONTEXT = 2**31 - 1 - MAX_BATCH_TOKENS
-"""`seq_start_loc` is int32."""
+"""The most tokens that a batch's sequences may add up to, since `seq_start_loc` is int32."""
 
 DUMMY_SHAPE = struct.Struct("<III")
 """Requests, tokens and sequence length."""

@@ -1,4 +1,7 @@
-"""An accepted step's requests in batch order, and how a batch is padded and cut."""
+"""A validated step's requests in batch order, and how a batch is padded and cut.
+
+Batch order puts the decodes first. A *part* is a micro-batch: a run of the batch's tokens.
+"""
 
 from typing import NamedTuple
 
@@ -9,22 +12,23 @@ from kvkeeper.kernels.compiler.jit import helper, jit
 from kvkeeper.kernels.tables import CELL, Int32s, Int64s, Records, Tables, copy_cell, record
 
 REQUEST = record(
-    admitted_serial="i8",  # as in ROW; 0 in a dummy batch
-    row="u4",  # Numba tests every signed index for counting from the end
-    source="i4",  # index in the step's own order...
-    source_token="i4",  # ...and that of its first token
-    start="i4",  # index of its first token in the batch
-    first="i4",  # position of that token
-    tokens="i4",
+    admitted_serial="i8",  # the serial of the step that admitted it; 0 in a dummy batch
+    row="u4",  # unsigned, because Numba checks every signed index for being negative
+    source="i4",  # its index among the step's requests, as the scheduler listed them
+    source_token="i4",  # the index of its first token in that order
+    start="i4",  # the index of its first token in the batch
+    first="i4",  # the position of that token in its sequence
+    tokens="i4",  # scheduled in this step, with the drafts
     drafts="i4",
 )
+# `count` multimodal embeddings, from index `source` on, belong at the batch's token `target` on.
 EMBEDDING_RUN = record(source="i4", target="i4", count="i4")
 
 
 class Batch(NamedTuple):
     header: Records  # [1] HEADER
     requests: Records  # [max_requests] REQUEST, decodes first
-    cells: Records  # [max_requests, groups] CELL, as the forward pass is to see them
+    cells: Records  # [max_requests, groups] CELL: each request's block count and state, by group
     runs: Records  # [max_batch_tokens] EMBEDDING_RUN, whose counts add up to num_embeddings
     cuts: Int64s  # [parts + 1] the token at which each micro-batch starts, then the end
 
@@ -70,14 +74,14 @@ def summarize(batch: Batch, num_requests: int, num_decodes: int) -> None:
 
 @helper
 def pad(tables: Tables, header: np.record, padded_tokens: int, padded_requests: int) -> None:
-    """Pads to the given sizes; where they are 0, to the smallest graph that holds the batch."""
+    """Pads to the given sizes. If they are 0, it pads to the smallest CUDA graph that fits."""
     if padded_tokens == 0:
         for size in tables.graph_sizes:
             if size >= header.num_tokens:
                 padded_tokens = size
                 break
     if padded_tokens and not padded_requests:
-        # A graph of equally long decodes has that many tokens per row; any other may have one.
+        # Equally long decodes are padded with more of that length, and others with single tokens.
         only_decodes = header.num_decodes == header.num_requests
         uniform = only_decodes and header.num_tokens == header.num_decodes * header.max_query_len
         per_row = header.max_query_len if uniform else 1
@@ -88,7 +92,10 @@ def pad(tables: Tables, header: np.record, padded_tokens: int, padded_requests: 
 
 @helper
 def choose_cuts(tables: Tables, batch: Batch, points: Int32s) -> None:
-    """Decides on micro-batches. The batch stays whole if a part would get no real token."""
+    """Decides where micro-batches start: at the scheduler's `points`, or else evenly.
+
+    The batch stays whole if a part would hold nothing but padding.
+    """
     header, cuts = batch.header[0], batch.cuts
     parts = len(points) + 1
     if parts == 1:
@@ -158,7 +165,10 @@ def cut_part(whole: Batch, index: int, part: Batch) -> None:
 def make_dummy(
     tables: Tables, batch: Batch, num_requests: int, num_tokens: int, seq_len: int
 ) -> None:
-    """Shares the tokens evenly among requests that hold no block. Their cells must be zeros."""
+    """Makes a batch for warm-up or graph capture, whose requests hold no blocks.
+
+    The requests share the tokens evenly. `batch.cells` must be all zeros.
+    """
     start = 0
     for i in range(num_requests):
         request = batch.requests[i]
@@ -166,7 +176,7 @@ def make_dummy(
         request.first = max(seq_len - request.tokens, 0)
         request.source, request.source_token = i, start
         start += request.tokens
-    # Equally long queries that could be decodes are taken for such, as a graph would replay them.
+    # Short queries of equal length count as decodes, since their graph will replay decodes.
     query_len = num_tokens // num_requests
     decodes = num_tokens % num_requests == 0 and query_len <= 1 + tables.max_drafts
     for request in batch.requests[:num_requests]:

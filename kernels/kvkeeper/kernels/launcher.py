@@ -21,15 +21,15 @@ class Launcher(Protocol):
     """The encoded `Kernels`, with which a worker can run launches. Empty if there are none."""
 
     def build_frame(self, buffer_index: int) -> bytes:
-        """Runs the spans in use into a frame, or else returns the launches that do."""
+        """Runs the current fill ops into a frame buffer, or returns the launches that will."""
 
     def launch(self, launches: bytes, buffer_index: int) -> None:
         """Starts what `build_frame` has returned."""
 
-    def move(self, moves: Int32s) -> int:
+    def move(self, phase: Int32s) -> int:
         """Starts one phase of moves. Returns the bytes that it writes."""
 
-    def encode(self, moves: Int32s) -> tuple[bytes, int]:
+    def encode(self, phase: Int32s) -> tuple[bytes, int]:
         """The launches with which a worker makes these moves, and the bytes that they write."""
 
     def wait(self) -> None:
@@ -62,10 +62,10 @@ class CpuLauncher:
     def launch(self, launches: bytes, buffer_index: int) -> None:
         pass
 
-    def move(self, moves: Int32s) -> int:
-        return self._mover.run(moves)
+    def move(self, phase: Int32s) -> int:
+        return self._mover.run(phase)
 
-    def encode(self, moves: Int32s) -> tuple[bytes, int]:
+    def encode(self, phase: Int32s) -> tuple[bytes, int]:
         raise AssertionError("no worker has been given kernels")
 
     def wait(self) -> None:

@@ -1,13 +1,19 @@
-"""What a move is, and the address table through which the copy kernels expand it.
+"""Moves, and the address table through which the move kernels carry them out.
 
-Moves are the rows of a C-contiguous int32 array. Each acts on one set of segments:
+A *move* zeroes a block, copies a block, or copies a recurrent state, in all layers at once. A
+`Segment` is a regular pattern of bytes that every block has in the arena. A *set* is the list of
+segments that one kind of move acts on: those of a whole block, or those of one group's states. A
+*window* is the segment of a convolution state, which has one row for each recent token.
 
-- `SOURCE` below 0 zeroes block `TARGET`.
-- A window's rows from `SHIFT` on go from block `SOURCE` to rows 0.. of `TARGET`, as with memmove.
-  The target's last `SHIFT` rows stay as they are.
+Moves are the rows of a C-contiguous int32 array, and each names its `SET`:
+
+- If `SOURCE` is negative, block `TARGET` is zeroed.
+- A window's rows from `SHIFT` on go from block `SOURCE` to the first rows of `TARGET`, as with
+  memmove. The target's last `SHIFT` rows stay as they are.
 - Any other segment goes whole from block `TEMPORAL_SOURCE` to `TARGET`.
 
-No move of a call may read or write what another one writes.
+The moves of one call form a *phase*. They run in any order, so none may read or write what another
+one writes.
 """
 
 import math
@@ -23,9 +29,8 @@ from kvkeeper.v1.errors import InvalidArgument
 MOVE = np.dtype(np.int32)
 SET, SOURCE, TEMPORAL_SOURCE, TARGET, SHIFT = range(MOVE_FIELDS := 5)
 
-# A tile is a part of a segment with all its rows, so that no two tiles meet in a shift.
-# Its columns are a `Segment`'s, then its widest aligned access, then its size if it is one
-# aligned run of bytes (else 0).
+# A tile is the part of a segment that one thread or Triton program moves. It has all of the
+# segment's rows, so that a shift never reads from another tile. Its first fields are a `Segment`'s.
 (
     OFFSET,
     BLOCK_STRIDE,
@@ -35,8 +40,8 @@ SET, SOURCE, TEMPORAL_SOURCE, TARGET, SHIFT = range(MOVE_FIELDS := 5)
     ROWS,
     ROW_STRIDE,
     IS_WINDOW,
-    ACCESS_BYTES,
-    RUN_BYTES,
+    ACCESS_BYTES,  # the widest load or store that is aligned everywhere in the tile
+    RUN_BYTES,  # the tile's size if it is one aligned run of bytes, or else 0
 ) = range(TILE_FIELDS := 10)
 
 WIDEST_ACCESS = 16
@@ -46,16 +51,17 @@ Sets = Sequence[Sequence[Segment]]
 
 
 def tile_source(is_window: int, source: int, temporal_source: int) -> int:
-    """The block that a tile is read from; below 0 for zeros."""
+    """The block that a tile is read from. It is negative if the tile is to be zeroed."""
     return source + (1 - is_window) * (source >= 0) * (temporal_source - source)
 
 
 def tile_shift(is_window: int, source: int, shift: int) -> int:
+    """The number of rows that a copy skips. Only a window is shifted."""
     return is_window * (source >= 0) * shift
 
 
 def row_address(offset: int, block: int, block_stride: int, row: int, row_stride: int) -> int:
-    """In 64 bits, since the strides are."""
+    """The address of a tile's row in a block. The strides are int64, so it cannot overflow."""
     return offset + block * block_stride + row * row_stride
 
 
@@ -100,12 +106,12 @@ def bytes_moved(table: MoveTable, moves: Moves) -> int:
 
 @jit
 def _count(
-    window_bytes: NDArray[np.int64],
-    other_bytes: NDArray[np.int64],
-    blocks: NDArray[np.int64],
-    moves: Moves,
+    window_bytes: NDArray[np.int64],  # [sets, most rows + 1] bytes of windows copied, by shift
+    other_bytes: NDArray[np.int64],  # [sets] bytes of the other segments
+    blocks: NDArray[np.int64],  # [sets] how many blocks lie inside the arena
+    moves: Moves,  # [moves, MOVE_FIELDS]
 ) -> int:
-    """The bytes written, or the complement of the first bad move's index."""
+    """Returns the bytes written, or `~i` if move i is the first that leaves the arena."""
     total = 0
     for i in range(len(moves)):
         set_, source, target = moves[i, SET], moves[i, SOURCE], moves[i, TARGET]
@@ -134,6 +140,7 @@ def _blocks_in(arena_bytes: int, segment: Segment) -> int:
 
 
 def _tiles(segment: Segment, tile_bytes: int) -> Iterator[tuple[int, ...]]:
+    """Cuts a segment into tiles, and yields the fields of each."""
     if min(segment) < 0:
         raise InvalidArgument(f"{segment} has a negative field")
     offset, block_stride, cell_bytes, lanes, lane_stride, rows, row_stride, is_window = segment

@@ -39,7 +39,11 @@ _ANSWER_SECONDS = 1
 
 
 class WorkerChannel:
-    """It refers to no frame and no worker, so it can say goodbye when they are dropped."""
+    """The connection on which a worker takes frames and reports them done.
+
+    It holds no reference to the `Worker` or its frames, so they can be garbage collected. It then
+    tells the server that the worker has left.
+    """
 
     def __init__(self, channel: Channel, poll: float) -> None:
         self._channel = channel
@@ -51,14 +55,15 @@ class WorkerChannel:
         self.synchronize: Callable[[], None] | None = None
         """Waits for a frame's kernels, before its report."""
         self.launch: Callable[[bytes, int], None] | None = None
-        """Starts a slot's launches, for a worker that has asked for the kernels."""
+        """Starts a frame's launches. It is set only if the worker launches for itself."""
         self._early: deque[bytes] = deque()  # Frames that came while an answer was awaited.
         self._last_taken = self._last_reported = 0
         self._is_abandoned = False
         self._is_bound = self._is_binding = False
-        self._poll, self._poll_left = poll, 0.0  # Only a frame renews it: a standby never polls.
+        # Each frame allows `poll` seconds of polling for the next. So a standby never polls.
+        self._poll, self._poll_left = poll, 0.0
         self._end: Callable[[], KvkeeperError] = partial(Unavailable, "the server is gone")
-        """Makes what every call raises once the connection is over."""
+        """Makes the error that every call raises once the connection has ended."""
 
     def redeem(self, ticket: bytes, deadline: bool) -> tuple[Welcome, list[int]]:
         """Trades a ticket for the descriptors of the cache's memory."""
@@ -75,18 +80,23 @@ class WorkerChannel:
             raise error_for(welcome.refused.code, welcome.refused.message)
         return welcome, fds
 
-    def ask_for_kernels(self, takes_turns: bool) -> bytes:
-        """If the server has any, frames come with their launches from now on."""
-        self._send(SIGNAL.pack(WANT_KERNELS, takes_turns, 0))
+    def ask_for_kernels(self, one_at_a_time: bool) -> bytes:
+        """Returns the encoded `Kernels`, or nothing if the server does not use Triton.
+
+        With kernels, frames come with their launches from now on. `one_at_a_time` promises that
+        this worker reports each frame before it takes the next.
+        """
+        self._send(SIGNAL.pack(WANT_KERNELS, one_at_a_time, 0))
         return self._await(KERNELS, None)[1]
 
     def bind(self, digest: bytes) -> None:
+        """Tells the server which model this worker runs, and waits for its answer."""
         self._prepare_to_ask()
         self._ask_to_bind(digest)
         self._await_binding(None)
 
     def next_frame(self, timeout: float | None) -> tuple[int, int, bytes]:
-        """Its slot, its step's number and the attachment."""
+        """Waits for a frame. Returns its buffer index, its step's number and its attachment."""
         self.guard.check()
         if not self._is_bound:
             if not self._is_binding:
@@ -106,12 +116,13 @@ class WorkerChannel:
         return buffer_index, number, message[rest:]
 
     def dummy_frame(self, *shape: int) -> int:
-        """Its slot."""
+        """Asks for a frame of this `DUMMY_SHAPE`, and returns its buffer index."""
         self._prepare_to_ask()
         self._send(SIGNAL.pack(DUMMY, 0, 0) + DUMMY_SHAPE.pack(*shape))
         return self._await(DUMMY_READY, None)[0]
 
     def report(self, number: int, signal: bytes) -> None:
+        """Sends a frame's DONE signal. A dummy frame has the number 0, and needs none."""
         self.guard.check()
         if not number:
             return
@@ -132,7 +143,7 @@ class WorkerChannel:
             self._leave()
 
     def close(self) -> None:
-        """Returns once the server has let go, since until then a step could go to this worker."""
+        """Waits until the server hangs up, since it could send this worker a step until then."""
         self.launch = None  # It keeps the cache's memory mapped.
         if not self._leave.detach():
             return
@@ -159,7 +170,7 @@ class WorkerChannel:
         self._is_bound, self._is_binding = True, False
 
     def _await(self, expected: int, timeout: float | None) -> tuple[int, bytes]:
-        """The value and payload of the server's answer. Frames before it are put aside."""
+        """Returns the value and payload of an answer. Frames that come first are kept for later."""
         while True:
             message = self._wait(timeout)
             kind, value, _ = SIGNAL.unpack_from(message)
@@ -170,6 +181,7 @@ class WorkerChannel:
             self._early.append(message)
 
     def _wait(self, timeout: float | None) -> bytes:
+        """Receives a message. It polls for as long as it is allowed to, and then sleeps."""
         channel, left, polling = self._channel, timeout, self._poll_left
         if timeout is not None:
             polling = min(polling, timeout)
@@ -188,9 +200,10 @@ class WorkerChannel:
         try:
             self._channel.send(message)
         except OSError:
-            while SIGNAL.unpack_from(last_word := self._wait(None))[0] != DISMISSED:
+            # The server has hung up. Its reason may be among the unread messages.
+            while SIGNAL.unpack_from(received := self._wait(None))[0] != DISMISSED:
                 pass
-            self._fail(last_word)
+            self._fail(received)
 
     def _fail(self, dismissal: bytes) -> NoReturn:
         code, reason = SIGNAL.unpack_from(dismissal)[1], dismissal[SIGNAL.size :].decode()
@@ -200,7 +213,7 @@ class WorkerChannel:
 
 
 def _leave(channel: Channel, guard: ForkGuard) -> None:
-    """May run wherever garbage is collected, so it waits for nothing."""
+    """Says goodbye without blocking, because the garbage collector may call it in any thread."""
     if not guard.is_inherited:
         with contextlib.closing(channel), contextlib.suppress(OSError):
             goodbye = framed(SIGNAL.pack(GOODBYE, 0, 0))

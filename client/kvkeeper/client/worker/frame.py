@@ -1,4 +1,4 @@
-"""What a worker gets for each step."""
+"""A frame: the attention metadata that a worker gets for each step."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -15,7 +15,7 @@ from kvkeeper.v1.config_pb2 import CacheConfig
 
 
 class FrameMemory:
-    """A frame's bytes on the device, and their host copy."""
+    """One frame buffer on the device, and the host's copy of its host arrays."""
 
     def __init__(self, layout: FrameLayout, device: Tensor, host: Tensor) -> None:
         self.layout, self._device, self._host = layout, device, host
@@ -51,7 +51,7 @@ class Batch(Metadata):
             backend_of(group).metadata(config, header, memory.arrays(section, index), group, shared)
             for index, group in enumerate(config.groups)
         ]
-        """Each of the type that the group's back end defines."""
+        """Each group's metadata, of the class that its back end defines."""
         self._group_of = {
             layer: index
             for index, group in enumerate(config.groups)
@@ -71,7 +71,7 @@ class Frame(Batch):
     """One step's batch. The object and its tensors are used again once it is done."""
 
     number = 0
-    """The step's; 0 in a dummy frame."""
+    """The step's number, or 0 in a dummy frame."""
     attachment = b""
     _num_parts: int = header_value("num_parts")
 
@@ -93,6 +93,7 @@ class Frame(Batch):
         return self._parts[: self._num_parts] or [self]
 
     def _begin(self, number: int, attachment: bytes) -> None:
+        """Turns to a new step. The views of the last one stay if the batch's shape is the same."""
         self.number, self.attachment = number, attachment
         for batch in self, *self._parts:
             if (shape := SHAPE.unpack_from(batch._header)) != batch._shape:

@@ -26,7 +26,9 @@ _MOST_POLL_SECONDS = 3600
 
 
 class Worker:
-    """For one thread, though a second may call the frames' `done`. Get it from `Client.worker`.
+    """A model's view of one cache. Get it from `Client.worker`.
+
+    Use it from one thread, though a second may call the frames' `done`.
 
     While another worker is attached, this one stands by: it gets frames when that one has gone,
     and until then must not write to the cache's memory.
@@ -76,6 +78,7 @@ class Worker:
         """Each recurrent layer's tensors."""
         if mapping.arena.is_cuda:
             self._channel.synchronize = lambda: torch.cuda.current_stream(device).synchronize()
+        # CUDA graphs need fixed addresses, so with them every frame is copied to this one buffer.
         self._fixed = torch.zeros_like(mapping.frames[0]) if cuda_graphs else None
         shared: dict[str, Any] = {}
         self._sources = mapping.frames
@@ -90,7 +93,8 @@ class Worker:
         ]
 
     def _take_over_launches(self, mapping: Mapping) -> None:
-        if not (kernels := self._channel.ask_for_kernels(takes_turns=self._fixed is not None)):
+        """Makes this worker run the frame and move kernels in its own stream, if it can."""
+        if not (kernels := self._channel.ask_for_kernels(one_at_a_time=self._fixed is not None)):
             return
         hosts, device = [frame.numpy() for frame in mapping.host_frames], self.device
         executor = new_executor(Kernels.FromString(kernels), mapping.arena, mapping.frames, hosts)
@@ -104,8 +108,8 @@ class Worker:
     def bind_model(self, digest: str) -> None:
         """Says which weights and settings this worker computes with. Call it between frames.
 
-        If another model has written the cache's blocks, the cache starts cold at this worker's
-        turn. A worker that asks for a frame first has the empty digest.
+        If another model has written the cache's blocks, they are discarded when this worker becomes
+        the active one. A worker that asks for a frame without this call has the empty digest.
         """
         if not isinstance(digest, str):
             raise InvalidArgument(f"a model's digest must be a str, not {type(digest).__name__}")
@@ -125,7 +129,10 @@ class Worker:
         raise FailedPrecondition(f"call done() on frame {self._channel.undone[0]} first")
 
     def next_frame(self, timeout: float | None = None) -> Frame:
-        """Without `cuda_graphs`, the last frame need not be done yet. Report frames in order."""
+        """Waits for the next step's frame.
+
+        Without `cuda_graphs`, the frame before need not be done yet. Report frames in order.
+        """
         if self._fixed is not None and self._channel.undone:
             self._demand_done()
         buffer_index, number, attachment = self._channel.next_frame(timeout)

@@ -1,6 +1,10 @@
-"""What a frame holds for each family of kernels.
+"""Back ends: the metadata that a frame holds for each family of attention or recurrent kernels.
 
-Every module here that defines `BACKEND` is a back end, so adding one is one new file.
+A back end does the job of one of vLLM's metadata builders. Every module here that defines `BACKEND`
+is one, so a new back end is one new file. `base.py` has the contract, and `gdn.py` is a short
+example. `common.py`, `paged.py` and `state.py` have the arrays that back ends share.
+
+Workers import this package, so nothing in it may import Numba.
 """
 
 import functools
@@ -32,7 +36,7 @@ def backend_of(group: Group) -> Backend:
 
 
 def pieces_of(config: CacheConfig) -> Iterator[tuple[int, Group, Piece]]:
-    """Each piece of a frame's section, with the index and the spec of its group."""
+    """Yields the pieces that describe one batch, each after its group's index and spec."""
     for piece in COMMON_PIECES:
         yield COMMON, Group(), piece
     for index, group in enumerate(config.groups):
@@ -51,5 +55,6 @@ def frame_layout(config: CacheConfig) -> FrameLayout:
 
 
 def fill_op_capacity(config: CacheConfig) -> int:
+    """The most fill ops that one frame can need."""
     per_section = sum(piece.most_fill_ops(config, group) for _, group, piece in pieces_of(config))
     return per_section * frame_layout(config).num_sections

@@ -44,30 +44,32 @@ def _fill(
     batch: Batch,
     fill_ops: FillOps,
     _: int,
-    header_words: Int32s,
-    query_start_loc: Int32s,
-    seq_start_loc: Int32s,
-    prefill_query_start_loc: Int32s,
-    prefill_seq_start_loc: Int32s,
-    seq_lens: Int32s,
-    local_seq_lens: Int32s,
-    num_computed_tokens: Int32s,
-    num_drafts: Int32s,
-    rows: Int32s,
-    order: Int32s,
-    positions: int,
-    token_order: int,
-    embedding_sources: int,
-    embedding_targets: int,
-    used_requests: Int32s,
-    used_tokens: Int32s,
+    header_words: Int32s,  # [len(HEADER_FIELDS)]
+    query_start_loc: Int32s,  # [max_requests + 1]
+    seq_start_loc: Int32s,  # [max_requests + 1]
+    prefill_query_start_loc: Int32s,  # [max_requests + 1] counted from the first prefill
+    prefill_seq_start_loc: Int32s,  # [max_requests + 1] counted from the first prefill
+    seq_lens: Int32s,  # [max_requests]
+    local_seq_lens: Int32s,  # [max_requests]
+    num_computed_tokens: Int32s,  # [max_requests]
+    num_drafts: Int32s,  # [max_requests]
+    rows: Int32s,  # [max_requests]
+    order: Int32s,  # [max_requests]
+    positions: int,  # offset of int64 [max_batch_tokens]
+    token_order: int,  # offset of [max_batch_tokens]
+    embedding_sources: int,  # offset of [max_batch_tokens]
+    embedding_targets: int,  # offset of [max_batch_tokens]
+    used_requests: Int32s,  # [1] see swap_used
+    used_tokens: Int32s,  # [1] see swap_used
 ) -> None:
+    """`kvkeeper.ipc.metadata.Metadata` says what each array means."""
     header = batch.header[0]
     count, num_tokens, num_decodes = header.num_requests, header.num_tokens, header.num_decodes
     for i, word in enumerate(batch.header.view(np.int32)):
         header_words[i] = word
 
     context = decode_context = 0
+    # Requests that the scheduler also listed next to each other share one ramp of `token_order`.
     run_start, run_source = 0, batch.requests[0].source_token
     seq_start_loc[0] = prefill_query_start_loc[0] = prefill_seq_start_loc[0] = 0
     for i, request in enumerate(batch.requests[:count]):
@@ -98,6 +100,7 @@ def _fill(
         add_ramp(fill_ops, RAMP32, embedding_targets + placed, run.count, run.target, 1)
         placed += run.count
 
+    # Pad the rest of each array, or as much of it as the buffer's last frame used.
     fill_from(query_start_loc, count, len(query_start_loc), num_tokens)
     fill_from(seq_start_loc, count, len(seq_start_loc), context)
     stale = swap_used(used_requests, count)

@@ -1,4 +1,4 @@
-"""FlashAttention's varlen form, which vLLM's Triton kernels take too."""
+"""FlashAttention's variable-length arguments, which vLLM's Triton attention takes too."""
 
 from __future__ import annotations
 

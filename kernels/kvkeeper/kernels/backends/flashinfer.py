@@ -1,4 +1,7 @@
-"""FlashInfer's paged form. All but the indices have host copies, so `plan()` needs no sync."""
+"""FlashInfer's paged KV cache arguments.
+
+All but the page indices have host copies, so a wrapper's `plan()` need not wait for the device.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ WORKSPACE_BYTES = 394 << 20
 
 
 class PlanArguments(NamedTuple):
-    """What a prefill wrapper's `plan()` starts with. A decode wrapper's takes all but the first."""
+    """The first arguments of a prefill wrapper's `plan()`. A decode wrapper omits `qo_indptr`."""
 
     qo_indptr: Tensor
     indptr: Tensor
@@ -54,12 +57,12 @@ class FlashInferMetadata(AttentionMetadata):
 
     @property
     def decode_plan(self) -> PlanArguments:
-        """For the tokens of `decodes`."""
+        """The arguments of `plan()` for the tokens of `decodes`."""
         return self._plan("query_start_loc_host", 0, self._decode_rows)
 
     @property
     def prefill_plan(self) -> PlanArguments:
-        """For the tokens of `prefills`."""
+        """The arguments of `plan()` for the tokens of `prefills`."""
         return self._plan("prefill_query_start_loc_host", *self._prefill_rows)
 
     def _plan(self, queries: str, start: int, stop: int) -> PlanArguments:
@@ -102,10 +105,10 @@ def _fill(
     batch: Batch,
     fill_ops: FillOps,
     index: int,
-    indptr: Int32s,
-    last_page_len: Int32s,
-    indices: int,
-    used: Int32s,
+    indptr: Int32s,  # [max_requests + 1] where each request's pages start in `indices`
+    last_page_len: Int32s,  # [max_requests] the tokens in each request's last page
+    indices: int,  # offset of [max_requests * table width]: all requests' pages, end to end
+    used: Int32s,  # [1] see swap_used
 ) -> None:
     group, count = tables.groups[index], batch.header[0].num_requests
     page_size, total = group.block_size // group.split, 0

@@ -1,4 +1,8 @@
-"""PyTorch's FlexAttention over the whole pool: a block mask that lists each query tile's pages."""
+"""PyTorch's FlexAttention, with the whole KV cache as one sequence of keys.
+
+The batch's tokens are cut into *tiles* of `QUERY_TILE` queries. The block mask lists the pages that
+each tile must visit, and its mask function hides the keys that a query may not see.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from kvkeeper.kernels.backends.paged import (
 )
 from kvkeeper.kernels.batch import Batch
 from kvkeeper.kernels.compiler.jit import jit
-from kvkeeper.kernels.fill_ops import COLUMNS, PAGES, RAMP32, FillOps, add_lookup, add_ramp
+from kvkeeper.kernels.fill_ops import BLOCK_INDICES, PAGES, RAMP32, FillOps, add_lookup, add_ramp
 from kvkeeper.kernels.tables import Int32s, Int64s, Tables
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -31,7 +35,7 @@ QUERY_TILE = 16
 class FlexMetadata(AttentionMetadata):
     @property
     def block_mask(self) -> BlockMask:
-        """For queries [1, heads, padded_tokens, size] and keys [1, heads, all slots, size].
+        """The mask for queries [1, heads, padded_tokens, size] and keys [1, heads, slots, size].
 
         A mask can only show a key or hide it, so a block that one request sees twice counts once.
         """
@@ -39,21 +43,21 @@ class FlexMetadata(AttentionMetadata):
         from torch.nn.attention.flex_attention import BlockMask
 
         arrays, attention, ranks = self._arrays, self.group.attention, self.config.context_parallel
-        # Whole arrays, so that a compiled mask serves every batch size.
+        # The mask function takes whole arrays, so that a compiled mask serves every batch size.
         table, positions = arrays["block_table"].whole, arrays["positions"].whole
-        requests, columns = arrays["token_requests"].whole, arrays["page_columns"].whole
+        requests, block_indices = arrays["token_requests"].whole, arrays["block_indices"].whole
         page_size, window = attention.kernel_block_size, attention.window
-        num_pages, last_column = columns.shape[1], table.shape[1] - 1
+        num_pages, last_index = block_indices.shape[1], table.shape[1] - 1
         interleave, rank, world = ranks.interleave, ranks.rank, cp_world(self.config)
 
         def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
             request, page = torch.clamp(requests[query], 0), slot // page_size
-            # An entry may be left from any earlier batch, so the table has to confirm it.
-            column = torch.clamp(columns[request, page], 0, last_column)
-            local = column * page_size + slot % page_size
+            # `block_indices` is never cleared, so the block table has to confirm what it says.
+            block_index = torch.clamp(block_indices[request, page], 0, last_index)
+            local = block_index * page_size + slot % page_size
             position = (local // interleave * world + rank) * interleave + local % interleave
             distance = positions[query] - position
-            owned = (requests[query] >= 0) & (page > 0) & (table[request, column] == page)
+            owned = (requests[query] >= 0) & (page > 0) & (table[request, block_index] == page)
             visible = owned & (distance >= 0)
             return visible & (distance < window) if window else visible
 
@@ -71,8 +75,10 @@ class FlexMetadata(AttentionMetadata):
 
     @property
     def kernel_options(self) -> dict[str, int]:
-        """On CUDA, the kernel's tiles must divide the mask's, and the decoding kernel takes
-        each batch entry for one short query.
+        """The options to pass to `flex_attention`.
+
+        On CUDA, the kernel's tiles must divide the mask's. Torch's decoding kernel is turned off,
+        because it would take our whole batch for one request's short query.
         """
         page_size = self.group.attention.kernel_block_size
         tile = min(page_size & -page_size, 64)
@@ -80,7 +86,7 @@ class FlexMetadata(AttentionMetadata):
 
 
 def _most_pages(config: CacheConfig, group: Group) -> int:
-    """Of one tile."""
+    """The most pages that one tile can visit."""
     sharers = min(QUERY_TILE, config.max_requests)
     return min(config.num_blocks * kernel_split(group), sharers * table_width(config, group))
 
@@ -92,8 +98,8 @@ def _arrays(config: CacheConfig, group: Group) -> list[Array]:
         Array("kv_num_blocks", (tiles,)),
         Array("kv_indices", ((tiles - 1) * _most_pages(config, group) + num_pages,), Place.DEVICE),
         Array("token_requests", (tokens,), Place.DEVICE),
-        # Per request, as two of them may hold one block at different columns.
-        Array("page_columns", (config.max_requests, num_pages), Place.DEVICE),
+        # Each request has its own, since two may hold one block at different block indices.
+        Array("block_indices", (config.max_requests, num_pages), Place.DEVICE),
         Array("listed_in", (config.num_blocks,), Place.PRIVATE, "int64"),
         Array("used_tokens", (1,), Place.PRIVATE, unknown=tokens),
     ]
@@ -105,15 +111,17 @@ def _fill(
     batch: Batch,
     fill_ops: FillOps,
     index: int,
-    kv_num_blocks: Int32s,
-    kv_indices: int,
-    token_requests: int,
-    page_columns: int,
-    listed_in: Int64s,
-    used: Int32s,
+    kv_num_blocks: Int32s,  # [tiles] how many pages each tile visits
+    kv_indices: int,  # offset of [tiles, most pages]: which pages those are
+    token_requests: int,  # offset of [max_batch_tokens]: each token's request; -1 for padding
+    block_indices: int,  # offset of [max_requests, pages]: each page's index in the request's table
+    listed_in: Int64s,  # [num_blocks] the serial of the last tile that listed each block
+    used: Int32s,  # [1] see swap_used
 ) -> None:
-    """`listed_in` has the last tile that listed each block, and at the null block the last of all.
-    Requests with a common prefix share blocks, which a tile must not visit twice.
+    """Requests with a common prefix share blocks, and a tile must not visit a block twice.
+
+    So every tile gets a new serial, which it leaves in `listed_in` for each block that it lists.
+    The current serial is kept at the null block, which therefore is never listed.
     """
     header, group = batch.header[0], tables.groups[index]
     split, sharers = group.split, min(QUERY_TILE, len(tables.rows))
@@ -144,8 +152,8 @@ def _fill(
             kv_num_blocks[tile] = listed
             token = stop
         low = first_visible_page(group, request.first)
-        target = page_columns + i * len(tables.pool) * split
-        add_lookup(fill_ops, COLUMNS, target, high * split - low, low, index, row, 0, 0)
+        target = block_indices + i * len(tables.pool) * split
+        add_lookup(fill_ops, BLOCK_INDICES, target, high * split - low, low, index, row, 0, 0)
     fill_from(kv_num_blocks, tile + 1, len(kv_num_blocks), 0)
     stale = swap_used(used, header.num_tokens) - header.num_tokens
     add_ramp(fill_ops, RAMP32, token_requests + header.num_tokens, stale, -1, 0)

@@ -1,4 +1,8 @@
-"""Gated delta net and KDA: speculative rows apart from the others, and chunks within a query."""
+"""Gated delta net and Kimi delta attention (KDA).
+
+Their kernels take speculative decodes apart from the other requests, and scan each prefill in
+chunks that count from its first scheduled token.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +23,10 @@ if TYPE_CHECKING:
 
 
 class GdnMetadata(StateMetadata):
-    """In a cache with drafts every decode is speculative, since even one without drafts must read
-    its state at the accepted count. Those rows and their tokens lead the batch.
+    """In a cache that allows drafts, every decode counts as speculative ("spec").
+
+    Even a decode without drafts must read its state at the count that its last step accepted. The
+    speculative requests and their tokens come first in the batch.
     """
 
     @per_shape
@@ -70,7 +76,12 @@ def _arrays(config: CacheConfig, group: Group) -> list[Array]:
 
 @jit
 def _fill(
-    tables: Tables, batch: Batch, fill_ops: FillOps, index: int, offsets: Int32s, indices: Int32s
+    tables: Tables,
+    batch: Batch,
+    fill_ops: FillOps,
+    index: int,
+    offsets: Int32s,  # [max_requests + 1] each prefill's first chunk
+    indices: Int32s,  # [chunks, 2] each chunk's prefill, and its number within that prefill
 ) -> None:
     header, chunk_size = batch.header[0], tables.groups[index].chunk_size
     chunks = offsets[0] = 0

@@ -1,4 +1,4 @@
-"""Mamba2's chunked scan: a chunk ends wherever the position is a multiple of its size."""
+"""Mamba2's chunked scan. A chunk ends at each position that is a multiple of the chunk size."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Mamba2Metadata(StateMetadata):
 
     @per_shape
     def has_initial_states(self) -> Tensor:
-        """[prefills]"""
+        """[prefills] bool: whether each prefill continues from a stored state."""
         return self._arrays["has_initial_state"][self._prefill_rows]
 
     @property
@@ -69,10 +69,10 @@ def _fill(
     batch: Batch,
     fill_ops: FillOps,
     index: int,
-    num_chunks: Int32s,
-    cu_chunk_seqlens: Int32s,
-    seq_idx: Int32s,
-    last_chunk_indices: Int32s,
+    num_chunks: Int32s,  # [1]
+    cu_chunk_seqlens: Int32s,  # [chunks + 1] where each chunk starts among the prefills' tokens
+    seq_idx: Int32s,  # [chunks] each chunk's prefill
+    last_chunk_indices: Int32s,  # [max_requests] each prefill's last chunk
 ) -> None:
     header, chunk_size = batch.header[0], tables.groups[index].chunk_size
     chunks = tokens = cu_chunk_seqlens[0] = 0

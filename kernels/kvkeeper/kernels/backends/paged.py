@@ -12,24 +12,35 @@ from kvkeeper.ipc.metadata import GroupMetadata, leading
 from kvkeeper.kernels.backends.base import Piece, swap_used
 from kvkeeper.kernels.batch import Batch
 from kvkeeper.kernels.compiler.jit import helper, jit
-from kvkeeper.kernels.fill_ops import PAGES, RAMP32, RAMP64, SLOTS, FillOps, add_lookup, add_ramp
+from kvkeeper.kernels.fill_ops import (
+    PAGES,
+    RAMP32,
+    RAMP64,
+    TOKEN_SLOTS,
+    FillOps,
+    add_lookup,
+    add_ramp,
+)
 from kvkeeper.kernels.tables import Int32s, Int64s, Tables
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+# What a frame buffer notes for each row of its block table: the request that it shows (by the step
+# that admitted it, and its row), and the block indices outside of which it is zero.
 ADMITTED_SERIAL, ROW, LOW, HIGH = range(4)
 
 
 class AttentionMetadata(GroupMetadata):
     slot_mapping: Tensor = leading("slot_mapping", "padded_tokens")
-    """int64. Padding and other ranks' tokens are -1."""
+    """[tokens] int64. Padding, and tokens that another context-parallel rank keeps, are -1."""
     block_table: Tensor = leading("block_table", "padded_requests")
     """[requests, width], in kernel blocks. Entries past a row's end or left of the window are 0."""
 
 
 def table_width(config: CacheConfig, group: Group) -> int:
+    """The pages in one row of a frame's block table."""
     return row_width(config, group) * kernel_split(group)
 
 
@@ -51,19 +62,22 @@ def _slot_arrays(config: CacheConfig, _: Group) -> list[Array]:
 
 @jit
 def _fill_slots(
-    tables: Tables, batch: Batch, fill_ops: FillOps, index: int, slots: int, used: Int32s
+    tables: Tables,
+    batch: Batch,
+    fill_ops: FillOps,
+    index: int,
+    slots: int,  # offset of int64 [max_batch_tokens]
+    used: Int32s,  # [1] see swap_used
 ) -> None:
     header = batch.header[0]
+    # A dummy batch has no blocks, so all of its tokens count as padding.
     real_tokens = 0 if batch.requests[0].admitted_serial == 0 else header.num_tokens
     if real_tokens:
         for request in batch.requests[: header.num_requests]:
-            target = slots + request.start
-            add_lookup(
-                fill_ops, SLOTS, target, request.tokens, request.first, index, request.row, 0, 0
-            )
-    add_ramp(
-        fill_ops, RAMP64, slots + real_tokens, swap_used(used, real_tokens) - real_tokens, -1, 0
-    )
+            target, count, row = slots + request.start, request.tokens, request.row
+            add_lookup(fill_ops, TOKEN_SLOTS, target, count, request.first, index, row, 0, 0)
+    stale = swap_used(used, real_tokens) - real_tokens
+    add_ramp(fill_ops, RAMP64, slots + real_tokens, stale, -1, 0)
 
 
 def _table_arrays(config: CacheConfig, group: Group) -> list[Array]:
@@ -80,13 +94,11 @@ def _fill_table(
     batch: Batch,
     fill_ops: FillOps,
     index: int,
-    table: int,
-    shown: Int64s,
-    used: Int32s,
+    table: int,  # offset of [max_requests, table width]
+    shown: Int64s,  # [max_requests, 4] ADMITTED_SERIAL, ROW, LOW and HIGH; -1 if unknown
+    used: Int32s,  # [1] see swap_used
 ) -> None:
-    """Rewrites only what differs from the rows that the frame showed last: `shown` has, for each,
-    whose it was and the columns outside of which it is zero.
-    """
+    """Writes only the parts of the block table that differ from this buffer's last frame."""
     group, count = tables.groups[index], batch.header[0].num_requests
     width = group.width * group.split
     for i in range(max(count, swap_used(used, count))):
@@ -102,18 +114,15 @@ def _fill_table(
         row, high = request.row, cell.length * group.split
         low = min(first_visible_page(group, request.first), high)
         if shown[i, ADMITTED_SERIAL] == request.admitted_serial and shown[i, ROW] == row:
+            # The same request as before: only the window's left edge and the row's end have moved.
             start, stop = min(low, was_low), min(max(low, was_low), was_high)
             add_lookup(fill_ops, PAGES, target + start, stop - start, start, index, row, low, high)
             start, stop = was_high, high
         else:
             start, stop = min(low, was_low), max(high, was_high)
         add_lookup(fill_ops, PAGES, target + start, stop - start, start, index, row, low, high)
-        shown[i, ADMITTED_SERIAL], shown[i, ROW], shown[i, LOW], shown[i, HIGH] = (
-            request.admitted_serial,
-            row,
-            low,
-            high,
-        )
+        shown[i, ADMITTED_SERIAL], shown[i, ROW] = request.admitted_serial, row
+        shown[i, LOW], shown[i, HIGH] = low, high
 
 
 SLOT_MAPPING = Piece(_slot_arrays, _fill_slots, lambda config, _: config.max_requests + 1)

@@ -1,4 +1,8 @@
-"""What every recurrent kernel needs: where each request's state is, and how far into it."""
+"""What every recurrent kernel needs: the blocks that hold each request's state.
+
+A request's *running* block holds the state that a step starts from. With speculative decoding, the
+kernel writes the state after each draft token to one more block.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +30,14 @@ class StateMetadata(GroupMetadata):
     """[requests, 1 + max_drafts]: the running block, then one per draft."""
     state_indices_host: Tensor = leading("state_indices_host", "padded_requests")
     running_indices: Tensor = leading("running_indices", "padded_requests")
-    """The first column of `state_indices`, contiguous."""
+    """[requests]: `state_indices[:, 0]`, but contiguous."""
     num_accepted_tokens: Tensor = leading("num_accepted_tokens", "padded_requests")
-    """Where a decode reads its state, with or without drafts. Always 1 for a prefill."""
+    """1 + the drafts that a decode's last step accepted, which selects its state. 1 in prefills."""
     num_accepted_tokens_host: Tensor = leading("num_accepted_tokens_host", "padded_requests")
     has_initial_state: Tensor = leading("has_initial_state", "padded_requests")
-    """bool. Without one, start from zeros: the block holds anything."""
+    """[requests] bool. Where it is false, start from zeros: the block may hold any bytes."""
     block_table: Tensor = leading("block_table", "padded_requests")
-    """Whole rows, in place of all the above, in STATE_MODE_EXTERNAL only."""
+    """In STATE_MODE_EXTERNAL the engine finds its own states, and gets only this array."""
 
 
 def _arrays(config: CacheConfig, _: Group) -> list[Array]:
@@ -53,11 +57,11 @@ def _fill(
     batch: Batch,
     fill_ops: FillOps,
     index: int,
-    state_indices: Int32s,
-    running_indices: Int32s,
-    num_accepted_tokens: Int32s,
-    has_initial_state: NDArray[np.bool],
-    used: Int32s,
+    state_indices: Int32s,  # [max_requests, 1 + max_drafts]
+    running_indices: Int32s,  # [max_requests]
+    num_accepted_tokens: Int32s,  # [max_requests]
+    has_initial_state: NDArray[np.bool],  # [max_requests]
+    used: Int32s,  # [1] see swap_used
 ) -> None:
     group, count = tables.groups[index], batch.header[0].num_requests
     for i in range(max(count, swap_used(used, count))):

@@ -1,1 +1,5 @@
-"""The frame and move kernels for the CPU, in Numba."""
+"""The two device kernels for a cache in host memory, in Numba.
+
+`frame.py` runs fill ops and `moves.py` runs moves. `kvkeeper.kernels.triton` has the same two for a
+GPU. Neither knows of back ends.
+"""

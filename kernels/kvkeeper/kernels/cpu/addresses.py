@@ -49,7 +49,7 @@ def _stream_lines(builder: Any, to: Any, origin: Any, nbytes: Any) -> None:
         )
         store = builder.store(builder.load(source, align=1), target, align=_LINE_BYTES)
         store.set_metadata("nontemporal", uncached)
-    builder.fence("seq_cst")  # Else other cores could see later stores before these.
+    builder.fence("seq_cst")  # Without it, other cores could see later stores before these.
 
 
 @_instruction
@@ -57,7 +57,7 @@ def _prefetch(builder: Any, to: Any, _origin: Any, _nbytes: Any) -> None:
     flag = ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [to, flag(0), flag(3), flag(1)])  # To read, into every level, as data.
+    builder.call(function, [to, flag(0), flag(3), flag(1)])  # Read, all cache levels, data.
 
 
 @helper

@@ -7,45 +7,68 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 from numpy.typing import NDArray
 
-from kvkeeper.kernels import moves as m
 from kvkeeper.kernels.compiler.jit import entry, helper, jit
 from kvkeeper.kernels.cpu.addresses import memmove, stream, zero
+from kvkeeper.kernels.moves import (
+    BLOCK_STRIDE,
+    CELL_BYTES,
+    IS_WINDOW,
+    LANE_STRIDE,
+    LANES,
+    NO_MOVES,
+    OFFSET,
+    ROW_STRIDE,
+    ROWS,
+    RUN_BYTES,
+    SET,
+    SHIFT,
+    SOURCE,
+    TARGET,
+    TEMPORAL_SOURCE,
+    Moves,
+    MoveTable,
+    Sets,
+    bytes_moved,
+    row_address,
+    tile_shift,
+    tile_source,
+)
 from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 
 _TILE_BYTES = 256 << 10
 _BYTES_PER_THREAD = 2 << 20
-"""Less than this is copied before another thread has woken up."""
+"""One thread copies this much in the time that it takes to wake another."""
 _MAX_THREADS = 8
-"""Enough to fill a socket's memory bandwidth."""
+"""This many threads use up a processor's memory bandwidth."""
 _STREAM_FROM_BYTES = 16 << 20
 """A call this large would not stay in the processor's caches, so its long cells bypass them."""
 _LONG_CELL_BYTES = 8 << 10
 
-_tile_source = helper(m.tile_source)
-_tile_shift = helper(m.tile_shift)
-_row_address = helper(m.row_address)
+_tile_source = helper(tile_source)
+_tile_shift = helper(tile_shift)
+_row_address = helper(row_address)
 
 
 class CpuMover:
     """Runs moves in `arena`, for one caller at a time."""
 
-    def __init__(self, arena: NDArray[np.uint8], sets: m.Sets) -> None:
+    def __init__(self, arena: NDArray[np.uint8], sets: Sets) -> None:
         if not (arena.flags.c_contiguous and arena.flags.writeable):
             raise InvalidArgument("the arena must be contiguous and writable")
-        self.table = m.MoveTable(sets, arena.nbytes, _TILE_BYTES)
+        self.table = MoveTable(sets, arena.nbytes, _TILE_BYTES)
         self._arena: NDArray[np.uint8] | None = arena
         self._addresses = (arena.ctypes.data, self.table.tiles, self.table.set_starts)
-        self._move = entry(_move, *self._addresses, m.NO_MOVES, False, 0, 1)
+        self._move = entry(_move, *self._addresses, NO_MOVES, False, 0, 1)
         of_use = max(arena.nbytes // _BYTES_PER_THREAD, 1)
         self._threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS, of_use)
         self._pool = _started_pool(self._threads - 1)
 
-    def run(self, moves: m.Moves) -> int:
-        """Returns once the bytes have moved, with their number."""
+    def run(self, moves: Moves) -> int:
+        """Runs the moves to their end, and returns the number of bytes written."""
         arena = self._arena  # Keeps it mapped until the end of this call.
         if arena is None:
             raise FailedPrecondition("the mover is closed")
-        total = m.bytes_moved(self.table, moves)
+        total = bytes_moved(self.table, moves)
         parts = min(total // _BYTES_PER_THREAD, self._threads)
         work = (*self._addresses, moves, total >= _STREAM_FROM_BYTES)
         if parts <= 1:
@@ -67,7 +90,11 @@ class CpuMover:
 
 
 def _started_pool(threads: int) -> ThreadPoolExecutor:
-    """A pool that failed to start a thread during a step would keep that move for a later one."""
+    """Starts all of a pool's threads now.
+
+    If a thread failed to start during a step, the pool would keep its work queued, and would run
+    those moves in the middle of a later step.
+    """
     pool, started = ThreadPoolExecutor(max(threads, 1), "kvkeeper-move"), threading.Event()
     try:
         for _ in range(threads):
@@ -83,23 +110,23 @@ def _started_pool(threads: int) -> ThreadPoolExecutor:
 @jit
 def _move(
     arena: int,  # its address
-    tiles: NDArray[np.int64],  # [tiles, TILE_COLUMNS]
+    tiles: NDArray[np.int64],  # [tiles, TILE_FIELDS]
     set_starts: NDArray[np.int64],  # [sets + 1]
-    moves: m.Moves,  # [moves, MOVE_COLUMNS]
-    streams: bool,
-    part: int,
+    moves: Moves,  # [moves, MOVE_FIELDS]
+    streams: bool,  # whether long copies bypass the processor's caches
+    part: int,  # which share of each move's tiles this thread takes
     parts: int,
 ) -> None:
     for i in range(len(moves)):
-        first = set_starts[moves[i, m.SET]]
-        count = set_starts[moves[i, m.SET] + 1] - first
+        first = set_starts[moves[i, SET]]
+        count = set_starts[moves[i, SET] + 1] - first
         share = (part + i) % parts  # Rotates, so that sets of few tiles are shared evenly too.
         for t in range(first + count * share // parts, first + count * (share + 1) // parts):
-            is_window = tiles[t, m.IS_WINDOW]
-            source = _tile_source(is_window, moves[i, m.SOURCE], moves[i, m.TEMPORAL_SOURCE])
-            shift = _tile_shift(is_window, moves[i, m.SOURCE], moves[i, m.SHIFT])
-            if source != moves[i, m.TARGET] or shift:
-                _move_tile(arena, tiles, t, source, moves[i, m.TARGET], shift, streams)
+            is_window = tiles[t, IS_WINDOW]
+            source = _tile_source(is_window, moves[i, SOURCE], moves[i, TEMPORAL_SOURCE])
+            shift = _tile_shift(is_window, moves[i, SOURCE], moves[i, SHIFT])
+            if source != moves[i, TARGET] or shift:
+                _move_tile(arena, tiles, t, source, moves[i, TARGET], shift, streams)
 
 
 @helper
@@ -112,11 +139,11 @@ def _move_tile(
     shift: int,
     streams: bool,
 ) -> None:
-    start, block_stride = arena + tiles[t, m.OFFSET], tiles[t, m.BLOCK_STRIDE]
-    cell_bytes, lanes, rows = tiles[t, m.CELL_BYTES], tiles[t, m.LANES], tiles[t, m.ROWS]
-    lane_stride, row_stride = tiles[t, m.LANE_STRIDE], tiles[t, m.ROW_STRIDE]
-    if tiles[t, m.RUN_BYTES] and not shift:
-        cell_bytes, lanes, rows = tiles[t, m.RUN_BYTES], 1, 1
+    start, block_stride = arena + tiles[t, OFFSET], tiles[t, BLOCK_STRIDE]
+    cell_bytes, lanes, rows = tiles[t, CELL_BYTES], tiles[t, LANES], tiles[t, ROWS]
+    lane_stride, row_stride = tiles[t, LANE_STRIDE], tiles[t, ROW_STRIDE]
+    if tiles[t, RUN_BYTES] and not shift:
+        cell_bytes, lanes, rows = tiles[t, RUN_BYTES], 1, 1
     # Rows go in rising order, so a shift within a block reads each one before writing it.
     for row in range(rows - shift):
         to = _row_address(start, target, block_stride, row, row_stride)

@@ -63,10 +63,10 @@ class CudaExecutor:
         frames: Sequence[torch.Tensor],
         host_frames: Sequence[NDArray[np.uint8]],
     ) -> None:
-        """`binaries` are by the kind of launch."""
+        """`binaries` is indexed by the kind of launch."""
         self._gpu = gpu = visible_gpus()[arena.device.index]
         self._kernels = [(_load(gpu, b.name, b.cubin), b.threads, b.shared_bytes) for b in binaries]
-        # Each slot has its own, since a worker may take two frames on two streams.
+        # Each frame buffer has its own work list, since a worker may use two streams at once.
         work = frames[0].new_empty(len(frames), MOST_WORK_BYTES)
         self._buffers = [
             (
@@ -77,7 +77,8 @@ class CudaExecutor:
             )
             for frame, host, own in zip(frames, host_frames, work, strict=True)
         ]
-        # The driver does not promise to have read the work on return. A step takes at most 4 runs.
+        # The driver may read the work after `run` has returned, so recent launches are kept alive.
+        # A step calls `run` at most 4 times.
         self._in_flight: deque[bytes] = deque(maxlen=4 * len(frames))
         torch.cuda.current_stream(arena.device).synchronize()
 

@@ -12,7 +12,7 @@ from kvkeeper.v1.local_pb2 import Kernels
 
 class Executor(Protocol):
     def run(self, launches: bytes, buffer_index: int, stream: int) -> None:
-        """Starts the launches for this slot's frame, in order, on the stream with this handle."""
+        """Starts the launches for this frame buffer, in order, on the CUDA stream given."""
 
 
 def new_executor(
@@ -21,7 +21,7 @@ def new_executor(
     frames: Sequence[torch.Tensor],
     host_frames: Sequence[NDArray[np.uint8]],
 ) -> Executor:
-    """The arena and the frames are uint8. `host_frames` are the host copies that start them."""
+    """The arena and the frames are uint8. `host_frames` have each frame's host arrays."""
     tiles = torch.tensor(np.frombuffer(kernels.tiles, np.int64), device=arena.device)
     if arena.is_cuda:
         from kvkeeper.kernels.triton.cuda_executor import CudaExecutor

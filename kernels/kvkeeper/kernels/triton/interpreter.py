@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvkeeper.kernels.triton import frame as triton_frame
-from kvkeeper.kernels.triton import moves as triton_moves
+from kvkeeper.kernels.triton import frame, moves
 from kvkeeper.kernels.triton.launches import FRAME, MOVE, decode
 
 
@@ -25,18 +24,18 @@ class Interpreter:
         self._frames, self._host_frames = frames, host_frames
 
     def run(self, launches: bytes, buffer_index: int, stream: int) -> None:
-        frame, host = self._frames[buffer_index], self._host_frames[buffer_index]
+        buffer, host = self._frames[buffer_index], self._host_frames[buffer_index]
         for kind, width, height, work in decode(launches):
             words = torch.tensor(np.frombuffer(work, np.int32))
             if kind == FRAME:
-                pieces, elements, _ = triton_frame.INTERPRETER_SHAPE
-                triton_frame.frame_kernel.interpret(
-                    (width,), frame.view(torch.int32), words, PIECES=pieces, ELEMENTS=elements
+                tasks, elements, _ = frame.INTERPRETER_SHAPE
+                frame.frame_kernel.interpret(
+                    (width,), buffer.view(torch.int32), words, TASKS=tasks, ELEMENTS=elements
                 )
             elif kind == MOVE:
-                accesses = triton_moves.INTERPRETER_SHAPE.accesses
-                triton_moves.move_kernel.interpret(
+                accesses = moves.INTERPRETER_SHAPE.accesses
+                moves.move_kernel.interpret(
                     (width, height), self._arena, words, self._tiles, ACCESSES=accesses
                 )
             else:
-                frame[: len(host)] = torch.from_numpy(host)
+                buffer[: len(host)] = torch.from_numpy(host)

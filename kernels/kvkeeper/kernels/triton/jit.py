@@ -16,14 +16,14 @@ _INTERPRETER = threading.Lock()
 
 
 class DeviceFunction(JITFunction):  # type: ignore[misc]
-    """A function that kernels call. Interpreted, it is a plain call: Triton's own takes 1 ms."""
+    """A function that kernels call. The interpreter calls it directly, which saves 1 ms a call."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.fn(*arguments, **keywords)
 
 
 class Kernel:
-    """Its arguments are pointers and then constants, so one binary serves every cache and step."""
+    """A kernel that takes only pointers and then constants, so one binary serves every cache."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._source = JITFunction(function)
@@ -32,7 +32,7 @@ class Kernel:
     def compile(
         self, capability: int, pointees: Sequence[str], warps: int, **constants: int
     ) -> Any:
-        """For pointers to these types, aligned to 16 bytes. It needs no GPU, and caches on disk."""
+        """Compiles for 16-byte aligned pointers to the types in `pointees`. It needs no GPU."""
         types = [*(f"*{pointee}" for pointee in pointees), *["constexpr"] * len(constants)]
         source = ASTSource(
             self._source,

@@ -1,4 +1,4 @@
-"""The Triton side of `Launcher`: a high-priority stream on a GPU, the interpreter on the CPU."""
+"""The `Launcher` for Triton. It uses a high-priority stream on a GPU, or the CPU interpreter."""
 
 import gc
 from collections.abc import Sequence
@@ -12,8 +12,7 @@ from kvkeeper.ipc.cuda_driver import visible_gpus
 from kvkeeper.kernels.fill_ops import FillOps
 from kvkeeper.kernels.moves import WIDEST_ACCESS, Sets
 from kvkeeper.kernels.tables import Int32s, Tables
-from kvkeeper.kernels.triton import frame as triton_frame
-from kvkeeper.kernels.triton import moves as triton_moves
+from kvkeeper.kernels.triton import frame, moves
 from kvkeeper.kernels.triton.executor import new_executor
 from kvkeeper.kernels.triton.launches import HOST_ARRAYS, encode
 from kvkeeper.v1.errors import InvalidArgument, ResourceExhausted
@@ -24,10 +23,10 @@ _HOST_ARRAYS = encode(HOST_ARRAYS, (0, 0))
 
 @cache
 def _binaries_for(capability: int) -> tuple[KernelBinary, ...]:
-    """Both kernels, by the kind of launch."""
+    """Compiles both kernels for a compute capability. Index the result by the kind of launch."""
     compiled = (
-        triton_frame.compile_frame_kernel(capability, triton_frame.GPU_SHAPE),
-        triton_moves.compile_move_kernel(capability, triton_moves.GPU_SHAPE),
+        frame.compile_frame_kernel(capability, frame.GPU_SHAPE),
+        moves.compile_move_kernel(capability, moves.GPU_SHAPE),
     )
     return tuple(
         KernelBinary(
@@ -56,10 +55,10 @@ class TritonLauncher:
             raise InvalidArgument(f"the arena must be contiguous and {WIDEST_ACCESS}-aligned")
         frame_shape, move_shape = (
             kernel.GPU_SHAPE if arena.is_cuda else kernel.INTERPRETER_SHAPE
-            for kernel in (triton_frame, triton_moves)
+            for kernel in (frame, moves)
         )
-        self._frames = triton_frame.FrameEncoder(tables, fill_ops, frame_shape)
-        self._moves = triton_moves.MoveEncoder(sets, arena.numel(), move_shape)
+        self._frames = frame.FrameEncoder(tables, fill_ops, frame_shape)
+        self._moves = moves.MoveEncoder(sets, arena.numel(), move_shape)
         kernels = Kernels(tiles=self._moves.tiles.tobytes())
         self._stream, self._stream_handle = None, 0
         if arena.is_cuda:
@@ -78,13 +77,13 @@ class TritonLauncher:
     def launch(self, launches: bytes, buffer_index: int) -> None:
         self._executor.run(launches, buffer_index, self._stream_handle)
 
-    def move(self, moves: Int32s) -> int:
-        encoded, total = self.encode(moves)
-        self.launch(encoded, 0)  # Moves belong to no frame, so any slot serves.
+    def move(self, phase: Int32s) -> int:
+        encoded, total = self.encode(phase)
+        self.launch(encoded, 0)  # Moves belong to no frame, so any buffer serves.
         return total
 
-    def encode(self, moves: Int32s) -> tuple[bytes, int]:
-        return self._moves.encode(moves)
+    def encode(self, phase: Int32s) -> tuple[bytes, int]:
+        return self._moves.encode(phase)
 
     def wait(self) -> None:
         if self._stream is not None:

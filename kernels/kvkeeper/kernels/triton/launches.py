@@ -1,7 +1,7 @@
 """Launches of the Triton kernels as bytes, so that the server or a worker can run them.
 
 A launch is a HEADER and then its *work*: the int32 list that its kernel goes through. The work has
-every block id that the kernel needs, so a launch depends on no earlier one but for its order.
+every block id that the kernel needs, so a launch needs no state left by an earlier one.
 """
 
 import struct

@@ -1,11 +1,11 @@
-"""Moves in Triton: one launch, with a program for each tile of each move."""
+"""The move kernel in Triton. A phase is one launch, with a program for each tile of each move."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import triton.language as tl
 
-from kvkeeper.kernels import moves as m
+from kvkeeper.kernels import moves
 from kvkeeper.kernels.triton import launches
 from kvkeeper.kernels.triton.jit import DeviceFunction, Kernel
 
@@ -13,49 +13,56 @@ from kvkeeper.kernels.triton.jit import DeviceFunction, Kernel
 class MoveShape(NamedTuple):
     tile_bytes: int
     accesses: int
-    """Loads that a program has in flight at once."""
+    """The number of loads that a program has in flight at once."""
     warps: int = 1
 
 
 GPU_SHAPE = MoveShape(tile_bytes=16 << 10, accesses=1024, warps=8)
 INTERPRETER_SHAPE = MoveShape(tile_bytes=1 << 20, accesses=2048)
-"""Interpreted time goes by the number of programs."""
-MOST_MOVES = launches.MOST_WORK_BYTES // (m.MOVE_FIELDS * m.MOVE.itemsize)
-"""In one launch. That is also within CUDA's limit on a grid's height, 65,535."""
+"""The interpreter's time grows with the number of programs, so its tiles are large."""
+MOST_MOVES = launches.MOST_WORK_BYTES // (moves.MOVE_FIELDS * moves.MOVE.itemsize)
+"""The most moves in one launch. This is also within CUDA's limit on a grid's height, 65,535."""
 
 # Triton's disk cache notices a changed constant only if it is a global of this type.
-SET, SOURCE, TEMPORAL_SOURCE, TARGET, SHIFT, MOVE_FIELDS = map(
-    tl.constexpr, (m.SET, m.SOURCE, m.TEMPORAL_SOURCE, m.TARGET, m.SHIFT, m.MOVE_FIELDS)
-)
-OFFSET, BLOCK_STRIDE, CELL_BYTES, LANES, LANE_STRIDE, ROWS, ROW_STRIDE = map(
-    tl.constexpr,
-    (m.OFFSET, m.BLOCK_STRIDE, m.CELL_BYTES, m.LANES, m.LANE_STRIDE, m.ROWS, m.ROW_STRIDE),
-)
-IS_WINDOW, ACCESS_BYTES, RUN_BYTES, TILE_FIELDS = map(
-    tl.constexpr, (m.IS_WINDOW, m.ACCESS_BYTES, m.RUN_BYTES, m.TILE_FIELDS)
-)
+SET = tl.constexpr(moves.SET)
+SOURCE = tl.constexpr(moves.SOURCE)
+TEMPORAL_SOURCE = tl.constexpr(moves.TEMPORAL_SOURCE)
+TARGET = tl.constexpr(moves.TARGET)
+SHIFT = tl.constexpr(moves.SHIFT)
+MOVE_FIELDS = tl.constexpr(moves.MOVE_FIELDS)
+OFFSET = tl.constexpr(moves.OFFSET)
+BLOCK_STRIDE = tl.constexpr(moves.BLOCK_STRIDE)
+CELL_BYTES = tl.constexpr(moves.CELL_BYTES)
+LANES = tl.constexpr(moves.LANES)
+LANE_STRIDE = tl.constexpr(moves.LANE_STRIDE)
+ROWS = tl.constexpr(moves.ROWS)
+ROW_STRIDE = tl.constexpr(moves.ROW_STRIDE)
+IS_WINDOW = tl.constexpr(moves.IS_WINDOW)
+ACCESS_BYTES = tl.constexpr(moves.ACCESS_BYTES)
+RUN_BYTES = tl.constexpr(moves.RUN_BYTES)
+TILE_FIELDS = tl.constexpr(moves.TILE_FIELDS)
 
-tile_source = DeviceFunction(m.tile_source)
-tile_shift = DeviceFunction(m.tile_shift)
-row_address = DeviceFunction(m.row_address)
+tile_source = DeviceFunction(moves.tile_source)
+tile_shift = DeviceFunction(moves.tile_shift)
+row_address = DeviceFunction(moves.row_address)
 
 
 class MoveEncoder:
     """Turns moves into launches."""
 
-    def __init__(self, sets: m.Sets, arena_bytes: int, shape: MoveShape) -> None:
-        self._table = table = m.MoveTable(sets, arena_bytes, shape.tile_bytes)
+    def __init__(self, sets: moves.Sets, arena_bytes: int, shape: MoveShape) -> None:
+        self._table = table = moves.MoveTable(sets, arena_bytes, shape.tile_bytes)
         self._tile_counts = np.diff(table.set_starts)
-        starts = len(table.set_starts) + table.set_starts * m.TILE_FIELDS
+        starts = len(table.set_starts) + table.set_starts * moves.TILE_FIELDS
         self.tiles = np.concatenate([starts, table.tiles.reshape(-1)])
-        """The move kernel's argument of that name."""
+        """The address table, as the move kernel's `tiles` argument."""
 
-    def encode(self, moves: m.Moves) -> tuple[bytes, int]:
-        """The launches, and the bytes that they write. Without any, there is no launch."""
-        if not (total := m.bytes_moved(self._table, moves)):
+    def encode(self, phase: moves.Moves) -> tuple[bytes, int]:
+        """Returns the launches and the bytes that they write. If that is 0, there is no launch."""
+        if not (total := moves.bytes_moved(self._table, phase)):
             return b"", 0
-        width = int(self._tile_counts[moves[:, m.SET]].max())
-        parts = (moves[first : first + MOST_MOVES] for first in range(0, len(moves), MOST_MOVES))
+        width = int(self._tile_counts[phase[:, moves.SET]].max())
+        parts = (phase[first : first + MOST_MOVES] for first in range(0, len(phase), MOST_MOVES))
         return b"".join(launches.encode(launches.MOVE, (width, len(p)), [p]) for p in parts), total
 
 
@@ -67,12 +74,12 @@ def compile_move_kernel(capability: int, shape: MoveShape) -> Any:
 
 @Kernel
 def move_kernel(
-    arena: tl.tensor,  # uint8
-    moves: tl.tensor,  # int32 [the grid's height, MOVE_COLUMNS]
-    tiles: tl.tensor,  # int64: [sets + 1] where each set's tiles start, [tiles, TILE_COLUMNS]
+    arena: tl.tensor,  # uint8 [arena bytes]
+    phase: tl.tensor,  # int32 [moves, MOVE_FIELDS]; the grid is (tiles of the largest set, moves)
+    tiles: tl.tensor,  # int64: [sets + 1] where each set's tiles start, [tiles, TILE_FIELDS]
     ACCESSES: tl.constexpr,
 ) -> None:
-    move = moves + tl.program_id(1) * MOVE_FIELDS
+    move = phase + tl.program_id(1) * MOVE_FIELDS
     set_start = tiles + tl.load(move + SET)
     tile_start = tl.load(set_start) + tl.program_id(0).to(tl.int64) * TILE_FIELDS
     if tile_start >= tl.load(set_start + 1):
@@ -109,7 +116,7 @@ def move_kernel(
 def _words(
     arena: tl.tensor, access: tl.tensor, WORD: tl.constexpr, WORDS: tl.constexpr
 ) -> tl.tensor:
-    """Pointers [accesses, WORDS]. The product shows the compiler that each row is aligned."""
+    """Returns pointers [accesses, WORDS]. Multiplying proves to Triton that rows are aligned."""
     return arena.to(tl.pointer_type(WORD)) + (
         access[:, None] * WORDS + tl.arange(0, WORDS)[None, :]
     )
@@ -124,6 +131,7 @@ def _copy_run(
     nbytes: tl.tensor,
     ACCESSES: tl.constexpr,
 ) -> None:
+    """Copies or zeroes one aligned run of bytes. `to` and `origin` are offsets in the arena."""
     count = (nbytes // 16).to(tl.int32)
     done = 0
     while done < count:
@@ -147,6 +155,7 @@ def _copy_cells(
     WORDS: tl.constexpr,  # in one access
     ACCESSES: tl.constexpr,
 ) -> None:
+    """Copies or zeroes a strided tile, with accesses of `WORDS` words of type `WORD`."""
     WIDTH: tl.constexpr = WORD.primitive_bitwidth // 8 * WORDS
     per_cell = (tl.load(tile + CELL_BYTES) // WIDTH).to(tl.int32)
     rows = tl.maximum(tl.load(tile + ROWS) - shift, 0).to(tl.int32)
