@@ -180,6 +180,16 @@ def test_delete_spares_a_cache_in_use_unless_forced(run, client):
     assert missing.output.startswith("Error: there is no cache 'doomed'")
 
 
+def test_drop_index_forgets_the_prefixes_and_spares_the_requests(run, rig):
+    ours = rig(config(attention()))
+    ours.run(new_request("a", 16, [1], publish=[IndexEntry(0, 1, 16, bytes(32))]))
+    assert len(ours.client.index(ours.name)) == 1
+    assert run("drop-index", ours.name).output == f"dropped the index of cache {ours.name!r}\n"
+    assert not ours.client.index(ours.name)
+    assert [request.id for request in ours.scheduler.requests()] == ["a"]
+    assert run("drop-index", "absent").output.startswith("Error: there is no cache 'absent'")
+
+
 def test_health_fails_for_a_server_that_is_absent_or_silent(run, folder):
     assert run("health").exit_code == 0
     absent = run("health", "--address", str(folder))

@@ -6,7 +6,7 @@ import click
 
 from kvkeeper.cli.demo import demo
 from kvkeeper.cli.plan import plan
-from kvkeeper.cli.remote import delete, health
+from kvkeeper.cli.remote import delete, drop_index, health
 from kvkeeper.cli.serve import serve
 from kvkeeper.cli.status import status
 from kvkeeper.config.text import printable
@@ -27,7 +27,9 @@ class _Commands(click.Group):
             raise
 
 
-@click.group("kvkeeper", cls=_Commands, commands=[serve, status, delete, health, plan, demo])
+@click.group(
+    "kvkeeper", cls=_Commands, commands=[serve, status, delete, drop_index, health, plan, demo]
+)
 @click.version_option(VERSION)
 def main() -> None:
     """A KV-cache manager for LLM serving that outlives engines."""

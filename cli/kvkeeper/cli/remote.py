@@ -1,4 +1,4 @@
-"""The options by which a command reaches a running server, and `delete` and `health`."""
+"""The options by which a command reaches a running server, and the short commands that do."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _OPTIONS = {
 
 
 def with_client(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options, and passes a Client first."""
+    """Adds the connection's options to a command, whose first argument is then a Client."""
 
     @functools.wraps(command)
     def connected(**params: Any) -> None:
@@ -61,6 +61,18 @@ def delete(client: Client, cache: str, force: bool) -> None:
         raise click.ClickException(f"an engine is using cache {cache!r}: stop it, or add --force")
     client.delete_cache(cache)
     click.echo(f"deleted cache {cache!r}")
+
+
+@click.command("drop-index")
+@click.argument("cache")
+@with_client
+def drop_index(client: Client, cache: str) -> None:
+    """Forget a cache's prefixes, so that none is hit again.
+
+    The cache keeps its memory, and running requests go on.
+    """
+    client.drop_index(cache)
+    click.echo(f"dropped the index of cache {cache!r}")
 
 
 @click.command()

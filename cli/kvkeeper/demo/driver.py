@@ -14,7 +14,7 @@ from kvkeeper.demo.scheduler import Progress, generate
 from kvkeeper.demo.summary import Kill, Summary
 
 _KILL_AFTER = 0.4
-"""The share of all tokens."""
+"""The kill comes once this share of all tokens has been generated."""
 _PAUSE_SECONDS = 1.0
 
 
@@ -23,7 +23,7 @@ def run_demo(options: DemoOptions, addresses: Sequence[str], role: str | None) -
     with contextlib.ExitStack() as stack:
         click.echo("Starting the server, the scheduler and the worker", err=True)
         processes = Processes(stack, options, addresses)
-        # A download goes first, where it can show its progress. Else all load side by side.
+        # Download a model before the workers start, so that the progress bar is visible.
         downloaded = options.load() if options.model else None
         last = options.ranks - 1
         for rank in [*range(options.ranks), *[last] * (role == "worker")]:
@@ -68,7 +68,7 @@ def _generate(
 def run_rounds(
     options: DemoOptions, addresses: Sequence[str | None], cache: str, forever: bool
 ) -> None:
-    """Is the scheduler and its own front end, for a worker that somebody else starts."""
+    """Runs the scheduler in this process and checks its tokens. The worker is started elsewhere."""
     model = options.load()
     while True:
         summary = Summary(model.jobs())

@@ -1,4 +1,4 @@
-"""What all of the demo's processes agree on: the model, its cache and the messages. No torch."""
+"""What all of the demo's processes agree on: the model, its cache and the steps' attachments."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MAX_REQUESTS, _MAX_BATCH_TOKENS, _MAX_MODEL_LEN = 8, 96, 160
 
 
 class Attachment(NamedTuple):
-    """A step's attachment."""
+    """What the scheduler sends to the workers with each step."""
 
     attempt: int
     """Changes after each failure, which tells the ranks to find each other again."""
@@ -37,7 +37,7 @@ class DemoOptions:
     drafts: int = 0
     ranks: int = 1
     model: str = ""
-    """Empty for the built-in one."""
+    """A Hugging Face model, or empty for the built-in one."""
     answer_tokens: int = 24
 
     @property
@@ -56,7 +56,7 @@ class DemoOptions:
         return Tiny(self.hybrid) if rank is None else Tiny(self.hybrid, rank, self.ranks)
 
     def cache_config(self, rank: int) -> CacheConfig:
-        """Too small for a full batch, so that requests get preempted."""
+        """The cache is too small for a full batch, so that requests get preempted."""
         return self._planned_config() if self.model else self._tiny_config(rank)
 
     def _tiny_config(self, rank: int) -> CacheConfig:

@@ -12,7 +12,7 @@ _TIMEOUT = timedelta(seconds=20)
 
 
 class Peers:
-    """A group does not outlive a member, so the ranks form a new one for each attempt."""
+    """A process group breaks when a member dies, so the ranks form a new one for each attempt."""
 
     def __init__(self, rank: int, ranks: int, rendezvous: Path | None) -> None:
         self._rank, self._ranks, self._rendezvous = rank, ranks, rendezvous

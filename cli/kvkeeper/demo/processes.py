@@ -25,7 +25,7 @@ _LOG_LINES = 10
 
 
 class Processes:
-    """All that it starts ends with `stack`."""
+    """Every process that this starts is stopped when `stack` closes."""
 
     def __init__(
         self, stack: contextlib.ExitStack, options: DemoOptions, addresses: Sequence[str]
@@ -85,7 +85,7 @@ class Processes:
             time.sleep(0.05)
 
     def kill_worker(self, rank: int) -> None:
-        """Kills the one that has had frames."""
+        """Kills the rank's active worker, which is the one that has printed its first frame."""
         outputs = {w.stdout: w for of, w in self._workers if of == rank and w.stdout}
         active = outputs[select.select(outputs, [], [])[0][0]]
         active.kill()

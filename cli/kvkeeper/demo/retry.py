@@ -1,4 +1,4 @@
-"""Outwaits the failures that pass: a server that is not there yet, a peer that has died."""
+"""Retries after temporary failures, such as a server that is not up yet or a rank that died."""
 
 import contextlib
 import logging
@@ -10,11 +10,11 @@ from kvkeeper.v1.errors import Aborted, DeadlineExceeded, NotFound, Unavailable
 logger = logging.getLogger(__name__)
 
 _LEAST_SECONDS = 0.1
-"""From one attempt to the next."""
+"""The shortest time from the start of one attempt to the next."""
 
 
 def attempts() -> Iterator[contextlib.AbstractContextManager[None]]:
-    """Endless contexts that each swallow such a failure. One that repeats is logged once."""
+    """Yields contexts without end. Each catches such a failure, and logs it if it is new."""
     last = ""
 
     @contextlib.contextmanager

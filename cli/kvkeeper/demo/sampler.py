@@ -14,11 +14,11 @@ from kvkeeper.v1.errors import Aborted
 
 
 class Sampler:
-    """For one attachment to a cache. Call its two methods in turn."""
+    """Make a new one each time the worker attaches. Call its two methods in turn."""
 
     def __init__(self) -> None:
         self._last_samples: dict[int, int] = {}
-        """By row. A scheduler that runs ahead does not know them yet."""
+        """Each row's last sample. A scheduler that runs ahead does not know it yet."""
         self._drafts: list[list[int]] = []
 
     def inputs(self, frame: Frame, work: Sequence[Work]) -> tuple[Tensor, Tensor]:

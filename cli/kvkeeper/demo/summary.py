@@ -18,7 +18,7 @@ from kvkeeper.v1.cache_pb2 import Cache
 
 @dataclass
 class Kill:
-    """Times are `time.time`'s, and 0 until then."""
+    """The process that is killed, and its recovery. Each time is 0 until that event happens."""
 
     role: str
     attempt: int = 0
@@ -46,7 +46,7 @@ class Summary:
         return sum(len(job.output) for job in self.jobs)
 
     def verdict(self, model: Model) -> str:
-        """Raises unless all is right."""
+        """The last line. It raises if a token is wrong, or a cached one was computed again."""
         if errors := [job.error for job in self.jobs if job.error]:
             raise click.ClickException(
                 f"{len(errors)} of {len(self.jobs)} requests got no answer: {errors[0]}"

@@ -1,7 +1,7 @@
 """The built-in model: a small transformer with random weights, and recurrent layers if hybrid.
 
-Its head works like a hash, so one wrong key or state anywhere in the context changes the tokens.
-It runs in float64, so rounding does not.
+Its output layer works like a hash, so one wrong key or state anywhere in the context changes the
+tokens. It runs in float64, so rounding does not.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 
 VOCABULARY, WIDTH = 256, HEADS * HEAD_SIZE
 _DECAY = 0.99
-"""Slow enough that a state still holds its request's first token at the end."""
+"""The decay is so slow that a state still holds its request's first token at the end."""
 _GAIN = 1e4
-"""A change in the hidden state of about its inverse gives unrelated logits."""
+"""A change of about 1 / _GAIN in the hidden state gives unrelated logits."""
 
 
 def guess(token: int, distance: int) -> int:
-    """The draft model. The real one counts upwards two times out of three."""
+    """The draft model. It guesses that tokens count upwards, as they do two times out of three."""
     return (token + distance) % VOCABULARY
 
 
