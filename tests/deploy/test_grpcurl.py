@@ -1,8 +1,12 @@
 """A client that has never seen the .proto files."""
 
 import json
+import re
+
+import pytest
 
 from tests.deploy.programs import run
+from tests.docs.pages import current_pages, examples, released_pages
 
 
 def test_grpcurl_creates_a_cache_and_sends_a_step_by_reflection_alone(server, client):
@@ -40,4 +44,15 @@ def test_grpcurl_creates_a_cache_and_sends_a_step_by_reflection_alone(server, cl
         frame.done()
         again = {"cache": "c", "step": step | {"number": 1}}
         assert call("kvkeeper.v1.StepService/RunStep", again)["done"] == {"number": "1"}
+    client.delete_cache("c")
+
+
+@pytest.mark.parametrize("read_pages", [current_pages, released_pages])
+def test_the_commands_of_the_api_page_run(server, client, read_pages):
+    (commands,) = examples(read_pages()["docs/api.md"], "sh")
+    script, replaced = re.subn(r"127\.0\.0\.1:7411", server.address, commands)
+    assert replaced == commands.count("grpcurl")
+    assert "waiting" in run("bash", "-e", "-c", script)
+    (request,) = client.requests("c")
+    assert request.id == "r"
     client.delete_cache("c")

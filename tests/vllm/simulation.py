@@ -95,17 +95,20 @@ class Simulation:
     def _token(self):
         return self.random.randrange(1, 500)
 
+    def add_request(self, prompt, max_tokens):
+        self.seen["requests"] += 1
+        params = SamplingParams(max_tokens=max_tokens, stop_token_ids=[END])
+        id_ = f"request {self.seen['requests']}"
+        self.scheduler.add_request(Request(id_, prompt, params, None, block_hasher=self._hasher))
+
     def _arrive_and_abort(self):
         scheduler, rng = self.scheduler, self.random
         if len(scheduler.waiting) < 2 and rng.random() < 0.3:
-            self.seen["requests"] += 1
             prompt = rng.choice(self._prompts)[
                 : 1 if rng.random() < 0.1 else rng.randrange(120) + 1
             ]
             prompt += [self._token() for _ in range(rng.choice((0, 3, 40)))]
-            params = SamplingParams(max_tokens=rng.randrange(1, 90), stop_token_ids=[END])
-            id_ = f"request {self.seen['requests']}"
-            scheduler.add_request(Request(id_, prompt, params, None, block_hasher=self._hasher))
+            self.add_request(prompt, max_tokens=rng.randrange(1, 90))
         if scheduler.running and rng.random() < 0.01:
             victim = rng.choice(scheduler.running).request_id
             scheduler.finish_requests(victim, RequestStatus.FINISHED_ABORTED)
