@@ -40,8 +40,8 @@ class Model:
     def _requests(self, batch, step):
         """(vectors, first position, length) in batch order."""
         ids = list(step.tokens)
-        columns = batch.order.tolist(), batch.num_computed_tokens.tolist(), batch.seq_lens.tolist()
-        return [(self.vectors[ids[i]], *rest) for i, *rest in zip(*columns, strict=False)]
+        fields = batch.order.tolist(), batch.num_computed_tokens.tolist(), batch.seq_lens.tolist()
+        return [(self.vectors[ids[i]], *rest) for i, *rest in zip(*fields, strict=False)]
 
     def write(self, batch, step):
         """Stores the batch's keys and values. Returns its queries, padded."""

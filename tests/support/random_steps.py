@@ -3,7 +3,7 @@
 from kvkeeper.client import Embedding, Step
 from kvkeeper.v1 import config_pb2 as pb
 from tests.support import harness
-from tests.support.reference import blocks_for, column, is_attention, moves_state
+from tests.support.reference import block_index, blocks_for, is_attention, moves_state
 
 BACKENDS = "flash_attn", "flashinfer", "flex", "state", "mamba2", "gdn"
 MODES = (pb.STATE_MODE_ALIGNED,) * 3 + (pb.STATE_MODE_PER_REQUEST, pb.STATE_MODE_EXTERNAL)
@@ -55,9 +55,9 @@ def _held(config, request, index):
     group = config.groups[index]
     if is_attention(group):
         window = group.attention.window or config.max_model_len
-        oldest = column(config, group, request.computed - window + 2)
+        oldest = block_index(config, group, request.computed - window + 2)
     else:
-        oldest = min(request.state_index[index], column(config, group, request.computed + 1))
+        oldest = min(request.state_index[index], block_index(config, group, request.computed + 1))
     return request.blocks[index][max(oldest, 0) :]
 
 
@@ -80,8 +80,8 @@ def random_step(rng, reference):
             admit[id_] = computed[id_] = rng.choice([0, 0, 12, 24, rng.randrange(limit)])
             blocks[id_] = []
             for g, group in enumerate(config.groups):
-                count = max(column(config, group, admit[id_]), 0)
-                # A prefix is other requests' blocks, at any columns.
+                count = max(block_index(config, group, admit[id_]), 0)
+                # A prefix is other requests' blocks, at any block indices.
                 others = sorted(set(held[g]) - {0})
                 shared = rng.sample(others, min(len(others), rng.randint(0, count)))
                 hit = shared + take(count - len(shared)) if is_attention(group) else [0] * count

@@ -33,19 +33,21 @@ def num_ranks(config):
     return config.context_parallel.decode_ranks * config.context_parallel.prefill_ranks
 
 
-def span(config, group):
+def tokens_per_block(config, group):
     return group.block_size * (num_ranks(config) if is_attention(group) else 1)
 
 
-def column(config, group, tokens):
-    """Of the block that holds the last of so many tokens, or the state after them."""
+def block_index(config, group, tokens):
+    """The index in a row of the block with the last of these tokens, or the state after them."""
     if group.recurrent.mode == pb.STATE_MODE_PER_REQUEST:
         return 0 if tokens else -1
-    return (tokens - 1) // span(config, group)
+    return (tokens - 1) // tokens_per_block(config, group)
 
 
 def blocks_for(config, group, tokens):
-    return column(config, group, tokens) + 1 + (0 if is_attention(group) else config.max_drafts)
+    return (
+        block_index(config, group, tokens) + 1 + (0 if is_attention(group) else config.max_drafts)
+    )
 
 
 @dataclass
@@ -110,8 +112,8 @@ class Reference:
             self.requests.pop(id_, None)
         for id_, computed in step.admit.items():
             require(0 <= computed <= config.max_model_len, "admitted position")
-            columns = [column(config, group, computed) for group in groups]
-            self.requests[id_] = Request(computed, [[] for _ in groups], columns, [1] * len(groups))
+            indices = [block_index(config, group, computed) for group in groups]
+            self.requests[id_] = Request(computed, [[] for _ in groups], indices, [1] * len(groups))
         require(len(self.requests) <= config.max_requests, "too many requests")
         for id_, lists in step.blocks.items():
             require(id_ in self.requests, "unknown request")
@@ -173,7 +175,9 @@ class Reference:
                     require(block != 0, "null block written")
                     require(block not in writers, "two writers")
                     writers[block] = run.id, index
-                    is_new = is_attention(group) and at * span(config, group) >= run.first
+                    is_new = (
+                        is_attention(group) and at * tokens_per_block(config, group) >= run.first
+                    )
                     dtype = group.attention.dtype
                     if is_new and dtypes.get(block, dtype) != dtype and block not in prepared:
                         calls.append(("zero", block))
@@ -200,12 +204,12 @@ class Reference:
         else:
             return ()
         require(len(run.request.blocks[index]) >= blocks_for(config, group, end), "too few blocks")
-        return range(column(config, group, start), column(config, group, end) + extra + 1)
+        return range(block_index(config, group, start), block_index(config, group, end) + extra + 1)
 
     def _pre_copy(self, run, index, writers):
         request, row = run.request, run.request.blocks[index]
         old, shift = request.state_index[index], request.accepted[index] - 1
-        new = column(self.config, self.config.groups[index], run.seq_len)
+        new = block_index(self.config, self.config.groups[index], run.seq_len)
         request.state_index[index] = new
         if old < 0:
             return []

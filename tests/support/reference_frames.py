@@ -6,7 +6,14 @@ from math import ceil
 
 import torch
 
-from tests.support.reference import Run, blocks_for, is_attention, moves_state, num_ranks, span
+from tests.support.reference import (
+    Run,
+    blocks_for,
+    is_attention,
+    moves_state,
+    num_ranks,
+    tokens_per_block,
+)
 
 
 def dummy_runs(config, num_requests, num_tokens, seq_len):
@@ -163,7 +170,9 @@ def _table(metadata, index, runs):
     for run in runs:
         row = []
         for at, block in enumerate(run.request.blocks[index] if run.request else ()):
-            is_behind = window and (at + 1) * span(config, group) - 1 <= run.first - window
+            is_behind = (
+                window and (at + 1) * tokens_per_block(config, group) - 1 <= run.first - window
+            )
             row += [0 if is_behind else block * split + i for i in range(split)]
         table.append(_pad(row, width))
     return _pad(table, metadata.padded_requests, [0] * width)
@@ -218,7 +227,7 @@ def _check_mask(metadata, runs, slots):
     assert met[metadata.num_tokens :] == [[]] * (metadata.padded_tokens - metadata.num_tokens)
     for (run, position), keys in zip(_tokens(runs), met, strict=False):
         own, size = slots[id(run)], group.block_size
-        oldest = max(run.first - window + 1, 0) // span(metadata.config, group)
+        oldest = max(run.first - window + 1, 0) // tokens_per_block(metadata.config, group)
         in_view = [slot // size for slot in list(own.values())[oldest * size :: size]]
         if 0 not in in_view and len(set(in_view)) == len(in_view):  # Else no mask can be right.
             assert keys == sorted(slot for p, slot in own.items() if 0 <= position - p < window)

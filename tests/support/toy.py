@@ -129,15 +129,15 @@ class _Attention:
 
         oldest = np.maximum(batch.firsts - self._window + 1, 0) * bool(self._window)
         _, requests, positions, places = self._own(*_runs(oldest, batch.ends))
-        columns, offsets = np.divmod(places, self._page)
-        index = _host(metadata.block_table)[requests, columns], offsets
+        block_indices, offsets = np.divmod(places, self._page)
+        index = _host(metadata.block_table)[requests, block_indices], offsets
         self._check(index, batch, requests, positions)
 
     def check_block(self, block, batch):
         _, requests, positions, places = self._own(*_runs(batch.ends - self._span, batch.ends))
-        columns, offsets = np.divmod(places, self._page)
+        block_indices, offsets = np.divmod(places, self._page)
         self._check(
-            (block * self._split + columns % self._split, offsets), batch, requests, positions
+            (block * self._split + block_indices % self._split, offsets), batch, requests, positions
         )
 
     def _check(self, index, batch, requests, positions):

@@ -76,9 +76,9 @@ class ToyEngine:
         """Returns the arguments of `frame.done`."""
         lists = _unpack(frame.attachment)
         sequences, samples, accepted = [None] * frame.num_requests, [None] * frame.num_requests, []
-        columns = frame.order_host, frame.rows_host, frame.num_computed_tokens_host
+        fields = frame.order_host, frame.rows_host, frame.num_computed_tokens_host
         for i, row, first, drafts in zip(
-            *(column.tolist() for column in (*columns, frame.num_drafts_host)), strict=False
+            *(field.tolist() for field in (*fields, frame.num_drafts_host)), strict=False
         ):
             known, (version, following, *inputs) = lists[2 * i], lists[2 * i + 1].tolist()
             if inputs[0] == LAST_SAMPLE:

@@ -1,4 +1,8 @@
-"""Counts that follow from a resolved config."""
+"""Counts that follow from a resolved config, which is one with every default filled in.
+
+A manager block is what the scheduler allocates. Attention kernels may see each one as several
+smaller kernel blocks. A row is one request's list of blocks in one group.
+"""
 
 from math import prod
 
@@ -19,12 +23,12 @@ def is_attention(group: Group) -> bool:
 
 
 def cp_world(config: CacheConfig) -> int:
-    """How many caches share each request's attention tokens."""
+    """With context parallelism, how many caches share each request's attention tokens."""
     return config.context_parallel.decode_ranks * config.context_parallel.prefill_ranks
 
 
 def tokens_per_block(config: CacheConfig, group: Group) -> int:
-    """Tokens of a request that one block id stands for."""
+    """How many of a request's tokens one block id stands for, over all context-parallel ranks."""
     return group.block_size * (cp_world(config) if is_attention(group) else 1)
 
 
@@ -42,7 +46,7 @@ def kernel_split(group: Group) -> int:
 
 
 def token_bytes(attention: Attention) -> int:
-    """What one layer keeps per token."""
+    """The bytes that one layer keeps per token."""
     vectors = 1 if attention.latent else 2 * attention.num_kv_heads
     return vectors * attention.head_size * item_size(attention.dtype)
 
@@ -52,7 +56,7 @@ def state_bytes(state: State) -> int:
 
 
 def content_bytes(group: Group) -> int:
-    """What one layer keeps per block, without padding."""
+    """The bytes that one layer keeps per block, without padding."""
     if is_attention(group):
         return group.block_size * token_bytes(group.attention)
     return sum(map(state_bytes, group.recurrent.states))

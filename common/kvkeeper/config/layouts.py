@@ -1,7 +1,10 @@
 """Named layouts, and the views that follow from them.
 
-Axes: Layer, Block, K or V, N tokens, Head, Channel. Without a K axis, a head's key and value lie
-side by side along C.
+The arena is the one allocation that holds all blocks. A view says where one tensor lies in it, and
+a page is one layer's part of one block.
+
+The axes are Layer, Block, K or V, N tokens, Head, Channel. Without a K axis, a head's key and
+value lie side by side along C.
 """
 
 from collections.abc import Iterator
@@ -26,9 +29,9 @@ VECTOR_BYTES = 16
 
 class Layout(NamedTuple):
     axes: str
-    """Of a layer's tensor, as its kernel indexes it."""
+    """The axes of a layer's tensor, in the order in which its kernel indexes them."""
     orders: tuple[str, ...]
-    """In memory, outermost first. The first order that all groups can share is used."""
+    """Orders of the axes in memory, outermost first. The first that fits all groups is used."""
     latent_axes: str = "BNC"
 
 
@@ -127,7 +130,7 @@ def _axis_lengths(layout: Layout, group: Group) -> dict[str, int]:
 
 
 def _lanes(layout: Layout, order: str, group: Group) -> int:
-    """Into how many distant parts the axes outside the block axis cut a page."""
+    """How many separate runs of bytes a page has. Each axis outside the block axis splits it."""
     if not is_attention(group):
         return 1
     lengths = _axis_lengths(layout, group)

@@ -5,7 +5,7 @@ from kvkeeper.v1.errors import ResourceExhausted
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_ATTACHMENT_BYTES = 16 << 20
 MAX_NAME_BYTES = 256
-"""For cache names, layer names, request ids and fingerprints."""
+"""The limit for cache names, layer names, request ids and fingerprints."""
 
 MAX_CACHES = 64
 MAX_GROUPS = 64
@@ -23,17 +23,17 @@ MAX_CONTEXT_RANKS = 1024
 MAX_KERNEL_BLOCKS = (1 << 31) - 1
 """Block tables are int32."""
 MAX_STATES = 8
-"""Per recurrent layer."""
+"""The most tensors that one recurrent layer may keep."""
 MAX_CONV_ROWS = 4096
 MAX_AXES = 8
 MAX_BLOCK_PIECES = 1 << 17
 """Separate runs of bytes in one block, over all views."""
 
 MAX_CONNECTIONS = 512
-"""On the local socket; and calls in progress over gRPC."""
+"""The limit on connections to the local socket, and also on gRPC calls in progress."""
 MAX_STEPS_AHEAD = 16
 MAX_WORKERS = 2
-"""Per cache: the one that runs, and a standby."""
+"""A cache has one worker that runs, and one standby."""
 
 HASH_BYTES = 32
 MAX_HASHES_PER_BLOCK = 256

@@ -1,4 +1,4 @@
-"""Views reduced to the runs of bytes that make up a block: all that the copy kernels see."""
+"""Works out which runs of bytes make up a block. The copy kernels see these, and no layout."""
 
 from collections.abc import Iterable
 from math import prod
@@ -14,6 +14,7 @@ class Segment(NamedTuple):
     """Block b owns, for each lane and row, `cell_bytes` bytes at
     `offset + b * block_stride + lane * lane_stride + row * row_stride`. All in bytes.
 
+    A lane is one repeat of the run, as for each layer or for keys and values.
     Only a conv window has more than one row: a state move shifts it along its rows.
     """
 
