@@ -11,6 +11,7 @@ import pytest
 
 from kvkeeper.client.allocator import Allocator
 from kvkeeper.client.allocator.pool import BlockPool
+from kvkeeper.client.index.table import EMPTY
 from kvkeeper.client.step import IndexEntry, StepResult
 from kvkeeper.v1 import config_pb2 as pb
 from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument
@@ -60,7 +61,7 @@ def hit(allocator, tokens, salt=b""):
 
 
 def held(row):
-    return [column for column, block in enumerate(row) if block]
+    return [block_index for block_index, block in enumerate(row) if block]
 
 
 def test_hashes_are_the_documented_chain():
@@ -107,7 +108,7 @@ def test_the_pool_evicts_in_the_order_of_last_release(seed):
             is_full = len({*held, *idle}) == 8
             (block,) = pool.take(1)
             assert block == idle.pop(0) if is_full else block not in held + idle
-            pool.record([IndexEntry(0, block, 4, next(hashes).to_bytes(32))])
+            pool.cached.add(0, [block], [4], [next(hashes).to_bytes(32)])
             held.append(block)
         elif action == "share" and (held or idle):
             held.append(rng.choice(held + idle))
@@ -120,9 +121,9 @@ def test_the_pool_evicts_in_the_order_of_last_release(seed):
                     idle = [*(other for other in idle if other != block), block]
         elif action == "recover":
             idle = [block for block in idle if rng.random() < 0.7]
-            pool.replace_entries([pool.entry(block) for block in held + idle])
+            pool.replace_entries(EMPTY, held + idle)
         assert pool.num_free == 8 - len(set(held))
-    assert len(pool._idle) <= 2 * 9
+    assert len(pool._idle._queue) <= 3 * 9
 
 
 def test_a_turn_that_does_not_fit_changes_nothing():

@@ -7,7 +7,7 @@ import pytest
 
 from kvkeeper.client import StepResult
 from kvkeeper.client.batcher import Batcher
-from kvkeeper.client.step import Index
+from kvkeeper.client.index import Index
 from kvkeeper.v1.errors import Aborted
 from tests.support.toy_configs import CROWDED, PER_REQUEST, attention, recurrent, toy_config
 from tests.support.toy_loop import ToyLoop
@@ -15,7 +15,7 @@ from tests.support.toy_loop import ToyLoop
 DENSE = toy_config(attention(), num_blocks=2048, max_requests=256, max_batch_tokens=1024)
 STATEFUL = toy_config(recurrent(mode=PER_REQUEST), max_batch_tokens=8)
 CRASHES_TO_FAIL = 5
-"""One more if other suspects are waiting for their trials."""
+"""One more if other isolated requests are waiting for their trials."""
 
 
 def run(batcher, crashes, ahead=0, keeps_work=True):

@@ -188,7 +188,7 @@ class Run:
 
     def check_index(self):
         """Every entry is true, and a new scheduler would find all that this one does."""
-        while self.pending or (self.batcher.allocator.has_news and self.flush()):
+        while self.pending or (self.batcher.allocator.has_step and self.flush()):
             self.complete()
         index = self.rig.scheduler.index()
         for group, block, num_tokens, key in index:

@@ -9,7 +9,7 @@ import pytest
 from kvkeeper.client import Client
 from kvkeeper.client.allocator import Allocator
 from kvkeeper.client.batcher import Batcher
-from kvkeeper.client.step import Index
+from kvkeeper.client.index import Index
 from tests.client.test_allocator import (
     DENSE,
     HYBRID,
@@ -94,7 +94,7 @@ def test_after_a_drop_nothing_is_hit_and_a_running_request_publishes_no_more():
     answer(allocator)
     steps = prefill(allocator, running, budget=8)
     assert {(step.index_generation, len(step.publish)) for step in steps} == {(2, 0)}
-    assert (hit(allocator, text(30)), allocator.has_news) == (0, False)
+    assert (hit(allocator, text(30)), allocator.has_step) == (0, False)
     allocator.release(running)
     assert allocator.free_blocks == 63
     assert remember(allocator, text(9))

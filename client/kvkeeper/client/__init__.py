@@ -1,12 +1,12 @@
 """Clients for schedulers and workers. Only a worker imports torch."""
 
 from kvkeeper.client.client import Client
+from kvkeeper.client.index import Index
 from kvkeeper.client.scheduler.blocking import Pending, Scheduler
 from kvkeeper.client.scheduler.ranks import Ranks
 from kvkeeper.client.step import (
     Embedding,
     EpochEnded,
-    Index,
     IndexEntry,
     LiveRequest,
     Step,

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Self
 
-from kvkeeper.client import readback
+from kvkeeper.client.index import Index
+from kvkeeper.client.index.reader import IndexReader
 from kvkeeper.client.scheduler.blocking import Scheduler
-from kvkeeper.client.scheduler.protocol import SchedulerProtocol
-from kvkeeper.client.step import Index, LiveRequest
+from kvkeeper.client.scheduler.protocol import SchedulerProtocol, live_requests
+from kvkeeper.client.step import LiveRequest
 from kvkeeper.client.transport.endpoint import Endpoint
 from kvkeeper.client.transport.grpc_channel import Credentials, File
 from kvkeeper.v1 import cache_pb2
@@ -41,6 +42,7 @@ class Client:
         """
         credentials = Credentials(tls_ca, client_cert, client_key, token_file, token)
         self._endpoint = Endpoint(address, credentials, timeout)
+        self._indexes = IndexReader(self._endpoint)
 
     @property
     def address(self) -> str:
@@ -90,13 +92,17 @@ class Client:
     def delete_cache(self, name: str) -> None:
         with self._endpoint.errors():
             self._endpoint.caches.DeleteCache(cache_pb2.DeleteCacheRequest(name=name))
+        self._indexes.forget(name)
 
     def requests(self, cache: str) -> list[LiveRequest]:
-        return readback.requests(self._endpoint, cache)
+        return live_requests(self._endpoint, cache)
 
     def index(self, cache: str) -> Index:
-        """The prefix index, oldest entries first."""
-        return readback.index(self._endpoint, cache)
+        """The prefix index, oldest entries first.
+
+        The client keeps a copy, so that a later call reads only what has changed.
+        """
+        return self._indexes.read(cache)
 
     def drop_index(self, cache: str) -> None:
         """Forgets every entry, and starts a new generation. Call it after a weight update."""
@@ -111,7 +117,9 @@ class Client:
 
         Steps go over the local socket if this process can reach it, unless `local` is false.
         """
-        return Scheduler(SchedulerProtocol(self._endpoint, cache, model_fingerprint, local))
+        return Scheduler(
+            SchedulerProtocol(self._endpoint, self._indexes, cache, model_fingerprint, local)
+        )
 
     async def async_scheduler(
         self, cache: str, *, model_fingerprint: str = "", local: bool = True
@@ -119,7 +127,9 @@ class Client:
         from kvkeeper.client.scheduler.aio import AsyncScheduler
 
         return await AsyncScheduler._open(
-            lambda: SchedulerProtocol(self._endpoint, cache, model_fingerprint, local)
+            lambda: SchedulerProtocol(
+                self._endpoint, self._indexes, cache, model_fingerprint, local
+            )
         )
 
     def worker(
@@ -148,6 +158,7 @@ class Client:
     def close(self) -> None:
         """Close the schedulers first. Workers do not need it any more."""
         self._endpoint.close()
+        self._indexes.close()
 
     def __enter__(self) -> Self:
         return self

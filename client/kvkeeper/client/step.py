@@ -1,6 +1,6 @@
-"""What a scheduler says in one step, and what it hears back."""
+"""What a scheduler says in one step, and what it gets back."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -17,28 +17,6 @@ class IndexEntry(NamedTuple):
     block: int
     num_tokens: int
     hash: bytes
-
-
-class Index(list[IndexEntry]):
-    """A cache's prefix index as it was read, oldest entries first.
-
-    Each drop of the index starts a new generation, and voids the entries of the older ones.
-    """
-
-    def __init__(
-        self,
-        entries: Iterable[IndexEntry] = (),
-        generation: int = 0,
-        current: Callable[[], int] | None = None,
-    ) -> None:
-        super().__init__(entries)
-        self.generation = generation
-        """The generation that these entries belong to."""
-        self._current = current
-
-    def current_generation(self) -> int:
-        """The newest generation that this client has heard of. It does no I/O."""
-        return self._current() if self._current else self.generation
 
 
 class Embedding(NamedTuple):

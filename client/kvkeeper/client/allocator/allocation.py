@@ -17,18 +17,18 @@ class Allocation:
 
     def restart(self, hit: Hit, generation: int) -> None:
         self.generation = generation
-        """Of the index, when its first block was written or found. It publishes in no other."""
+        """The index's generation when it got its first block. It publishes in no other."""
         self.rows = hit.rows
-        """The blocks of each group, with 0 in the columns that hold none."""
+        """The blocks of each group, with 0 in place of those that it does not hold."""
         self.hit = hit.length
         """Tokens found in the cache."""
         self.shared = hit.shared
-        """A boundary that later requests are likely to want a state at."""
+        """Where its tokens part from those of earlier requests. A state is worth caching there."""
 
         self.computed = hit.length
         """Tokens of the prefix hit and of the answered steps."""
         self.low = hit.length
-        """Where the next turn starts if every draft in flight is rejected."""
+        """Where its next step starts if every draft in flight is rejected."""
         self.high = hit.length
         """Where it starts if all are accepted."""
 
@@ -36,8 +36,8 @@ class Allocation:
         """Tokens whose attention blocks have entries."""
         self.trimmed = hit.length
         """The position for which blocks out of use were last given back."""
-        # Most turns cross no block boundary. These two let them skip the work per group.
+        # Most steps cross no block boundary. The next two fields spare those the work per group.
         self.capacity = 0
-        """A turn that ends by here needs no further block."""
+        """A step that ends by this position needs no further block."""
         self.next_review = 0
-        """Until `computed` is here, no block fills up or falls out of use."""
+        """Until `computed` reaches this, no block fills up or falls out of use."""

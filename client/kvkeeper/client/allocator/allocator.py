@@ -7,9 +7,14 @@ from dataclasses import dataclass, field
 from kvkeeper.client.allocator.allocation import Allocation
 from kvkeeper.client.allocator.prefix import Prefix
 from kvkeeper.client.allocator.rows import Rows
-from kvkeeper.client.step import Index, IndexEntry, Step, StepResult
+from kvkeeper.client.index.snapshot import Index, as_index
+from kvkeeper.client.index.table import EMPTY, EntryTable
+from kvkeeper.client.step import IndexEntry, Step, StepResult
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import FailedPrecondition, InvalidArgument
+
+_Recorded = tuple[Allocation, list[IndexEntry], int]
+"""A request, entries of its blocks, and the clock of the cached blocks just after their adding."""
 
 
 @dataclass(slots=True)
@@ -17,12 +22,12 @@ class _Plan:
     """One step, while it is put together and until it is answered."""
 
     turns: dict[Allocation, tuple[int, int]] = field(default_factory=dict)
-    """Tokens and drafts."""
+    """Each request's turn, which is its part of the step: its tokens, and how many are drafts."""
     blocks: dict[str, list[list[int]]] = field(default_factory=dict)
     release: list[str] = field(default_factory=list)
-    entries: list[tuple[Allocation, list[IndexEntry]]] = field(default_factory=list)
+    entries: list[_Recorded] = field(default_factory=list)
     generation: int = 0
-    """The one that the step was sent with."""
+    """The generation of the index that the step was sent with."""
 
 
 class Allocator:
@@ -50,9 +55,10 @@ class Allocator:
             reads_ahead = bool(config.max_drafts or lookahead)
         self._rows = Rows(config, lookahead, reads_ahead)
         self._generation = 1
-        """Of the index that the cached blocks belong to. The first, until an `Index` tells."""
+        """The generation of the cached blocks. It is 1 until an `Index` says otherwise."""
         self._current_generation: Callable[[], int] | None = None
-        self._rows.trust_only(self._adopt(index))
+        self._cached = self._rows.pool.cached
+        self._rows.trust_only(self._adopt(index), [])
         self._fingerprint = config.model_fingerprint
         self._max_drafts = config.max_drafts
         self._lookahead = lookahead
@@ -67,7 +73,7 @@ class Allocator:
         return self._rows.pool.num_free
 
     @property
-    def has_news(self) -> bool:
+    def has_step(self) -> bool:
         """Whether `step()` has anything to tell the server."""
         return bool(self._next.turns or self._next.release or self._next.entries)
 
@@ -80,7 +86,7 @@ class Allocator:
         return Prefix(tokens, self._rows.unit, self._fingerprint, salt, self._rows.tokens_ahead)
 
     def open(self, request_id: str, prefix: Prefix) -> Allocation:
-        """Holds the longest cached prefix for a request. Its first turn admits it."""
+        """Holds the longest cached prefix for a request. Its first step admits it."""
         if request_id in self._open:
             raise InvalidArgument(f"request {request_id!r} is open already")
         self._notice_drop()
@@ -100,7 +106,7 @@ class Allocator:
         return max(end - start, 0)
 
     def schedule(self, allocation: Allocation, tokens: int, drafts: int = 0) -> bool:
-        """Gives a request its turn in the next step. False, and no change, if blocks are short."""
+        """Adds a request to the next step. If too few blocks are free, it only returns False."""
         plan = self._next
         if drafts or tokens < 1 or allocation.released or allocation in plan.turns:
             self._check_turn(allocation, tokens, drafts)
@@ -132,7 +138,10 @@ class Allocator:
         plan, rows = self._next, self._rows
         generation = oldest = self._generation
         # A block may have been evicted since it was recorded, to be written by this very step.
-        publish = [e for _, late in plan.entries for e in late if rows.pool.entry(e.block) is e]
+        cached = self._cached
+        publish = [
+            e for _, late, at in plan.entries for e in late if cached.is_unchanged(e.block, at)
+        ]
         tokens, drafts, admit = {}, {}, {}
         unit = rows.unit
         for allocation, (count, drafted) in plan.turns.items():
@@ -147,12 +156,12 @@ class Allocator:
                     allocation.generation = generation
                 # If its blocks are from before a drop, the server must know, and end the epoch.
                 oldest = min(oldest, allocation.generation)
-            # Recorded only now, so that no request hits a block that its own step writes.
+            # Blocks are cached only now, so that no request hits a block that its own step writes.
             if allocation.low >= allocation.published + unit and self._may_publish(allocation):
                 low, high = allocation.low, allocation.high
                 state_at = rows.state_left(low, high) if high - low == drafted else 0
                 early = rows.record(allocation, low, state_at if state_at == low else 0)
-                plan.entries.append((allocation, early))
+                plan.entries.append((allocation, early, cached.clock))
                 publish += early
         plan.generation = oldest if self._current_generation else 0
         self._in_flight.append(plan)
@@ -197,8 +206,8 @@ class Allocator:
         Each open request stays open, and goes on from its `computed`. Those returned have
         lost their own blocks, and have a new prefix hit.
         """
-        rows, index = self._rows, self._adopt(index)
-        unsent = self._entries_that_survive(safe_tokens, bool(index))
+        rows, table = self._rows, self._adopt(index)
+        unsent = self._entries_that_survive(safe_tokens, bool(table.places.any()))
         restarted = []
         for allocation in self._open.values():
             if self._is_intact(allocation, safe_tokens.get(allocation.id, 0)):
@@ -207,7 +216,7 @@ class Allocator:
                 rows.drop(allocation)
                 restarted.append(allocation)
             allocation.admitted_in = None
-        rows.trust_only([*index, *(entry for _, entries in unsent for entry in entries)])
+        rows.trust_only(table, [entry.block for _, entries, _ in unsent for entry in entries])
         # Every hit is held before any block is handed out again.
         for allocation in restarted:
             allocation.restart(rows.hold_hit(allocation.prefix), self._generation)
@@ -215,20 +224,21 @@ class Allocator:
         self._next = _Plan(entries=unsent)
         return restarted
 
-    def _adopt(self, index: Iterable[IndexEntry]) -> list[IndexEntry]:
-        """Hears of drops through this index from now on. Returns its entries, unless void."""
+    def _adopt(self, entries: Iterable[IndexEntry]) -> EntryTable:
+        """Learns of drops through this index from now on. Returns its entries, if they count."""
+        index = as_index(entries)
         self._notice_drop()
-        if not (isinstance(index, Index) and index.generation):
+        if not index.generation:
             self._current_generation = None
-            return list(index)
+            return index.table
         self._current_generation = index.current_generation
         self._notice_drop()
-        return index if index.generation == self._generation else []
+        return index.table if index.generation == self._generation else EMPTY
 
     def _notice_drop(self) -> None:
         if self._current_generation and (now := self._current_generation()) != self._generation:
             self._generation = now
-            self._rows.trust_only(())
+            self._rows.trust_only(EMPTY, [])
 
     def _may_publish(self, allocation: Allocation) -> bool:
         # Whatever is computed from blocks of an older generation is as outdated as they are.
@@ -239,7 +249,7 @@ class Allocator:
         if self._may_publish(allocation):
             late = rows.record(allocation, computed, rows.state_left(computed - kept, computed))
             if late:
-                self._next.entries.append((allocation, late))
+                self._next.entries.append((allocation, late, self._cached.clock))
         rows.trim(allocation)
 
     def _is_intact(self, allocation: Allocation, safe: int) -> bool:
@@ -254,16 +264,17 @@ class Allocator:
 
     def _entries_that_survive(
         self, safe_tokens: Mapping[str, int], index_survives: bool
-    ) -> list[tuple[Allocation, list[IndexEntry]]]:
+    ) -> list[_Recorded]:
         """Entries for answered work that the server has not indexed, since their step failed."""
-        survivors, entry_of = [], self._rows.pool.entry
+        survivors, is_unchanged = [], self._cached.is_unchanged
         for plan in (*self._in_flight, self._next):
-            for allocation, entries in plan.entries:
+            for allocation, entries, at in plan.entries:
                 sound = allocation.computed
                 if not index_survives:  # The memory itself may be new.
                     sound = min(sound, safe_tokens.get(allocation.id, 0))
-                if kept := [e for e in entries if e.num_tokens <= sound and entry_of(e.block) is e]:
-                    survivors.append((allocation, kept))
+                kept = [e for e in entries if e.num_tokens <= sound and is_unchanged(e.block, at)]
+                if kept:
+                    survivors.append((allocation, kept, at))
         return survivors
 
     def _check_turn(self, allocation: Allocation, tokens: int, drafts: int) -> None:

@@ -1,69 +1,64 @@
 """The longest prefix that every group has cached."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
+from kvkeeper.client.allocator.cached import CachedBlocks
 from kvkeeper.client.allocator.groups import GroupRule
-from kvkeeper.client.allocator.pool import BlockPool
 from kvkeeper.client.allocator.prefix import Prefix
+from kvkeeper.kernels.rules import first_needed_block
 
 
 class Hit(NamedTuple):
     length: int
     rows: list[list[int]]
-    """One per group, with the null block in the columns that are no longer needed."""
+    """One per group, with the null block in place of those that are no longer needed."""
     shared: int
-    """Where this request parts from the others, as far as the full-attention groups can tell."""
+    """The hit of the full-attention groups alone. Earlier requests had the same tokens so far."""
 
 
-def find_hit(pool: BlockPool, rules: Sequence[GroupRule], prefix: Prefix, alignment: int) -> Hit:
+def find_hit(
+    cached: CachedBlocks, rules: Sequence[GroupRule], prefix: Prefix, alignment: int
+) -> Hit:
     # The last token always runs, since its logits are not cached.
     length = max(len(prefix.tokens) - 1, 0) // alignment * alignment
-    runs: dict[int, list[int]] = {}
+    rows: dict[int, list[int]] = {}
     for rule in rules:
         if not rule.window:
-            cached = pool.cached[rule.index]
-            hashes = prefix.hashes(rule.span, 0, length // rule.span)
-            runs[rule.index] = run = [cached[key] for key in takewhile(cached.__contains__, hashes)]
-            length = len(run) * rule.span // alignment * alignment
-    shared = length if runs else 0
+            size = rule.tokens_per_block
+            run = cached.find_run(rule.index, prefix.hashes(size, 0, length // size))
+            rows[rule.index], length = run, len(run) * size // alignment * alignment
+    shared = length if rows else 0
     if not length:
         return Hit(0, [[] for _ in rules], 0)
 
-    # A shorter hit needs other blocks of a window, so go round until all groups agree.
+    # A shorter hit needs other blocks of a window, so repeat until all groups agree.
     windowed = [rule for rule in rules if rule.window]
-    agreed = None
-    while length != agreed:
-        agreed = length
-        for rule in windowed:
-            length = _last_whole_window(pool, rule, prefix, length, alignment)
-
-    rows = []
-    for rule in rules:
-        first, stop = rule.first_column(length), length // rule.span
-        if rule.window:
-            cached = pool.cached[rule.index]
-            rows.append([0] * first + [cached[k] for k in prefix.hashes(rule.span, first, stop)])
-        else:
-            rows.append(runs[rule.index][:stop])
-    return Hit(length, rows, shared)
+    found_at: dict[int, int] = {}
+    while unsure := [rule for rule in windowed if found_at.get(rule.index) != length]:
+        for rule in unsure:
+            rows[rule.index] = row = _last_whole_window(cached, rule, prefix, length, alignment)
+            found_at[rule.index] = length = len(row) * rule.tokens_per_block
+    return Hit(length, [rows[r.index][: length // r.tokens_per_block] for r in rules], shared)
 
 
 def _last_whole_window(
-    pool: BlockPool, rule: GroupRule, prefix: Prefix, length: int, alignment: int
-) -> int:
-    """The last boundary up to `length` at which the group has every block of its window."""
-    cached, stride = pool.cached[rule.index], alignment // rule.span
-    hashes = prefix.hashes(rule.span, 0, length // rule.span)
-    stop = len(hashes)
+    cached: CachedBlocks, rule: GroupRule, prefix: Prefix, length: int, alignment: int
+) -> list[int]:
+    """The row for the last boundary up to `length` at which the group has its whole window."""
+    size, window = rule.tokens_per_block, rule.window
+    stop, stride = length // size, alignment // size
+    first = first_needed_block(length, window, size)
+    run = cached.find_run(rule.index, prefix.hashes(size, first, stop))
+    if len(run) == stop - first:
+        return [0] * first + run
+    blocks = cached.find(rule.index, prefix.hashes(size, 0, stop))
     while stop:
-        if hashes[stop - 1] not in cached:  # The usual miss, told without the window's start.
+        if not blocks[stop - 1]:  # This is the usual miss, and needs no window.
             stop -= stride
             continue
-        window = range(rule.first_column(stop * rule.span), stop)
-        gap = next((column for column in window if hashes[column] not in cached), None)
-        if gap is None:
-            break
-        stop = gap // stride * stride
-    return stop * rule.span
+        first = first_needed_block(stop * size, window, size)
+        if 0 not in (run := blocks[first:stop]):
+            return [0] * first + run
+        stop = (first + run.index(0)) // stride * stride
+    return []

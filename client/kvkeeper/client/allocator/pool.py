@@ -1,124 +1,98 @@
-"""The blocks of one cache: who holds them, and which prefix each one ends."""
+"""The blocks of one cache, and how many requests hold each."""
 
-from collections import deque
-from collections.abc import Iterable
+from array import array
 
-from kvkeeper.client.step import IndexEntry
+import numpy as np
+from numpy.typing import NDArray
+
+from kvkeeper.client.allocator.cached import CachedBlocks
+from kvkeeper.client.allocator.eviction import LeastRecentlyUsed
+from kvkeeper.client.index.table import EntryTable, Ints
 
 
 class BlockPool:
-    """Hands out blank blocks first, then the cached block that has been idle the longest."""
+    """Hands out blank blocks first, and then evicts idle ones.
+
+    A block is *held* by requests, or else free. A free block is *idle* if it is cached, and *blank*
+    if it is not. Block 0, the null block, is none of these.
+    """
 
     def __init__(self, num_blocks: int, num_groups: int) -> None:
-        self.cached: list[dict[bytes, int]] = [{} for _ in range(num_groups)]
-        """For each group, a block with each hash. Read only."""
+        self.cached = CachedBlocks(num_blocks, num_groups)
+        self.num_free = max(num_blocks - 1, 0)
+        """Read only."""
         self._holders = [0] * num_blocks
-        self._entries: list[IndexEntry | None] = [None] * num_blocks
-        # Requests that compute one prefix side by side each get a block with its hash.
-        self._twins: list[dict[bytes, dict[int, None]]] = [{} for _ in range(num_groups)]
-        self._blank = list(range(num_blocks - 1, 0, -1))
-        # Oldest first. A block that is held again stays queued, and is skipped that many times.
-        self._idle: deque[int] = deque()
-        self._skips = [0] * num_blocks
-        self._num_skips = 0
-
-    @property
-    def num_free(self) -> int:
-        return len(self._blank) + len(self._idle) - self._num_skips
+        self._blank = _as_stack(np.arange(num_blocks - 1, 0, -1))
+        self._idle = LeastRecentlyUsed(num_blocks)
 
     def take(self, count: int) -> list[int]:
-        """`count` blocks to write, of no more than `num_free`."""
+        """Holds `count` blocks for a request to write. There must be that many free ones."""
         blank, holders = self._blank, self._holders
-        blocks = blank[: -count - 1 : -1]
-        del blank[len(blank) - len(blocks) :]
-        if len(blocks) < count:
-            evicted = self._pop_idle(count - len(blocks))
-            self._unlist(evicted)
-            blocks += evicted
+        if count == 1 and blank:
+            blocks = [blank.pop()]
+        else:
+            blocks = blank[: -count - 1 : -1].tolist()
+            del blank[len(blank) - len(blocks) :]
+            if len(blocks) < count:
+                evicted = self._idle.evict(count - len(blocks))
+                self.cached.remove(evicted)
+                blocks += evicted
         for block in blocks:
             holders[block] = 1
+        self.num_free -= count
         return blocks
 
-    def share(self, blocks: Iterable[int]) -> None:
+    def share(self, blocks: list[int]) -> None:
         """Holds cached blocks for one more request."""
-        holders, skips = self._holders, self._skips
+        holders, were_idle = self._holders, []
         for block in blocks:
             if not holders[block]:
-                skips[block] += 1
-                self._num_skips += 1
+                were_idle.append(block)
             holders[block] += 1
-        if self._num_skips > len(holders):
-            self._drop_skipped()
+        if were_idle:
+            self._idle.remove(were_idle)
+            self.num_free -= len(were_idle)
 
     def give_back(self, blocks: list[int]) -> None:
-        """Lets go of a run of a row. Its end goes first, being of no use without its start."""
-        holders, entries, idle = self._holders, self._entries, self._idle
+        """Lets go of a run of a row. Its end is evicted first, being useless without its start."""
+        holders, is_cached, idle = self._holders, self.cached.is_cached, []
         for block in blocks[::-1]:
             held = holders[block]
             if held > 1:
                 holders[block] = held - 1
             elif held:  # Nobody holds the null block.
                 holders[block] = 0
-                if entries[block] is None:
-                    self._blank.append(block)
-                else:
+                if is_cached[block]:
                     idle.append(block)
+                else:
+                    self._blank.append(block)
+                    self.num_free += 1
+        if idle:
+            self._idle.add(idle)
+            self.num_free += len(idle)
 
-    def record(self, entries: Iterable[IndexEntry]) -> None:
-        """Makes held blocks available for prefix hits."""
-        cached, listed = self.cached, self._entries
-        for entry in entries:
-            group, block, _, key = entry
-            listed[block] = entry
-            if cached[group].setdefault(key, block) != block:
-                self._twins[group].setdefault(key, {})[block] = None
+    def replace_entries(self, table: EntryTable, kept: list[int]) -> None:
+        """Trusts only the table, and the present entries of the `kept` blocks.
 
-    def entry(self, block: int) -> IndexEntry | None:
-        return self._entries[block]
+        A block whose entry stays as it is keeps its place in the order of eviction.
+        """
+        lost, gained = self.cached.replace(table, kept)
+        lost, gained = self._free_among(lost), self._free_among(gained)
+        self._idle.remove_array(lost)
+        self._idle.add_array(gained)
+        if len(lost) or len(gained):
+            blank = np.concatenate([self._blank, lost])
+            self._blank = _as_stack(
+                blank[np.frombuffer(self.cached.is_cached, np.uint8)[blank] == 0]
+            )
 
-    def replace_entries(self, entries: Iterable[IndexEntry]) -> None:
-        """Trusts only these, given oldest first. Blocks that stay cached keep their age."""
-        listed, holders = self._entries, self._holders
-        trusted = {entry.block: entry for entry in entries}
-        stale = [e.block for e in filter(None, listed) if trusted.get(e.block) != e]
-        self._unlist(stale)
-        self._blank += (block for block in stale if not holders[block])
-        self._drop_skipped()
-        self._idle = deque(block for block in self._idle if listed[block] is not None)
-        added = [entry for block, entry in trusted.items() if listed[block] is None]
-        self.record(added)
-        self._idle.extend(entry.block for entry in added if not holders[entry.block])
-        self._blank = [block for block in self._blank if listed[block] is None]
+    def _free_among(self, blocks: Ints) -> Ints:
+        if self.num_free == len(self._holders) - 1:
+            return blocks
+        holders = map(self._holders.__getitem__, blocks.data)
+        is_held: NDArray[np.bool] = np.fromiter(holders, np.bool, len(blocks))
+        return blocks[~is_held]
 
-    def _pop_idle(self, count: int) -> list[int]:
-        oldest, skips = self._idle.popleft, self._skips
-        blocks: list[int] = []
-        while len(blocks) < count:
-            if skips[block := oldest()]:
-                skips[block] -= 1
-                self._num_skips -= 1
-            else:
-                blocks.append(block)
-        return blocks
 
-    def _drop_skipped(self) -> None:
-        idle = self._pop_idle(len(self._idle) - self._num_skips)
-        self._idle, self._skips, self._num_skips = deque(idle), [0] * len(self._skips), 0
-
-    def _unlist(self, blocks: list[int]) -> None:
-        listed, cached, all_twins = self._entries, self.cached, self._twins
-        for block in blocks:
-            entry = listed[block]
-            assert entry is not None
-            group, _, _, key = entry
-            listed[block] = None
-            if key not in all_twins[group]:
-                del cached[group][key]
-                continue
-            twins = all_twins[group][key]
-            if cached[group][key] == block:
-                cached[group][key] = twins.popitem()[0]
-            else:
-                del twins[block]
-            if not twins:
-                del all_twins[group][key]
+def _as_stack(blocks: Ints) -> "array[int]":
+    return array("I", blocks.astype(np.uint32).tobytes())

@@ -31,11 +31,11 @@ class Prefix:
         self._root = sha256(sha256(fingerprint.encode()).digest() + sha256(salt).digest()).digest()
         self._hashes: list[bytes] = []
 
-    def hashes(self, span: int, start: int, stop: int) -> list[bytes]:
-        """The hashes of the prefixes that end blocks `start` to `stop - 1`, of `span` tokens."""
-        stride = span // self._unit
+    def hashes(self, tokens_per_block: int, start: int, stop: int) -> list[bytes]:
+        """The hashes of the prefixes that end blocks `start` to `stop - 1`."""
+        stride = tokens_per_block // self._unit
         if stop * stride > len(self._hashes):
-            self._hash_up_to(stop * span)
+            self._hash_up_to(stop * tokens_per_block)
         return self._hashes[(start + 1) * stride - 1 : stop * stride : stride]
 
     def _hash_up_to(self, num_tokens: int) -> None:

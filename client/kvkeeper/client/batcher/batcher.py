@@ -80,7 +80,7 @@ class Batcher:
         self._in_flight: deque[_Turns] = deque()
         self._excused = 0
         """A failure is no crash while the oldest unanswered step's number is below this."""
-        self._tickets = itertools.count()
+        self._counter = itertools.count()
         self._is_midway = False
 
     @property
@@ -101,7 +101,7 @@ class Batcher:
         tokens = list(prompt)
         final = min(len(tokens) + max(max_new_tokens - 1, 0), self._config.max_model_len)
         prefix = self.allocator.prefix(tokens, salt)
-        arrival, report_pause = next(self._tickets), self._paused_or_resumed.append
+        arrival, report_pause = next(self._counter), self._paused_or_resumed.append
         request = Request(
             request_id, prefix, len(tokens), max_new_tokens, stop, final, arrival, report_pause
         )
@@ -128,17 +128,17 @@ class Batcher:
         self._begin_change()
         self._apply_pauses()
         turns: _Turns = []
-        if suspect := self._isolation.next_to_try():
+        if isolated := self._isolation.next_to_try():
             if self._in_flight:
                 self._is_midway = False
                 return None
-            self._serve_alone(suspect, turns, left)
+            self._serve_alone(isolated, turns, left)
         elif left > 0:
             left = self._serve_running(turns, left)
             if self._queues.waiting.first():
                 self._serve_waiting(turns, left)
         batch = None
-        if self.allocator.has_news:
+        if self.allocator.has_step:
             self._in_flight.append(turns)
             self._queues.steps += 1
             batch = Batch(self.allocator.step(), [work for _, work in turns])
@@ -170,7 +170,7 @@ class Batcher:
                 if work.drafts:
                     request.furthest = max(request.furthest, len(request.tokens) - 1)
         self.allocator.complete(result)
-        if self._isolation.suspects:
+        if self._isolation.crash_records:
             self._isolation.clear_those_past(request for request, _ in turns)
         for request, _ in outputs:
             if request.finished:
@@ -281,7 +281,7 @@ class Batcher:
         request.allocation = allocation = self.allocator.open(request.id, request.prefix)
         if work := self._claim(request, budget, victim):
             self.counts.prefix_hit_tokens += allocation.hit
-            request.admission = next(self._tickets)
+            request.admission = next(self._counter)
             self._queues.place(request)
         else:
             self._release(request)

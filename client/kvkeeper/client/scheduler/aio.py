@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import NoReturn, Self, TypeVar
 
+from kvkeeper.client.index import Index
 from kvkeeper.client.scheduler.blocking import TIMEOUT_SECONDS
 from kvkeeper.client.scheduler.protocol import SchedulerProtocol, Sent
-from kvkeeper.client.step import EpochEnded, Index, LiveRequest, Step, StepResult
+from kvkeeper.client.step import EpochEnded, LiveRequest, Step, StepResult
 from kvkeeper.v1.errors import KvkeeperError
 
 _Result = TypeVar("_Result")

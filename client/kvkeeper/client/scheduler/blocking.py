@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable, Collection
 from typing import Self
 
+from kvkeeper.client.index import Index
 from kvkeeper.client.scheduler.protocol import SchedulerProtocol, Sent
-from kvkeeper.client.step import EpochEnded, Index, LiveRequest, Step, StepResult
+from kvkeeper.client.step import EpochEnded, LiveRequest, Step, StepResult
 
 TIMEOUT_SECONDS = 300.0
 """How long a result is waited for by default: longer than a server waits for a hung worker."""

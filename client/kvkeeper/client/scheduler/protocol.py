@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Callable
 
-from kvkeeper.client import readback
+from kvkeeper.client.index import Index
+from kvkeeper.client.index.reader import IndexReader
 from kvkeeper.client.scheduler.encoder import StepEncoder, Undo
-from kvkeeper.client.step import EpochEnded, Index, LiveRequest, Step, StepResult
+from kvkeeper.client.step import EpochEnded, LiveRequest, Step, StepResult
 from kvkeeper.client.transport.connection import Connection, persist
 from kvkeeper.client.transport.endpoint import Endpoint
 from kvkeeper.client.transport.fork import ForkGuard
 from kvkeeper.v1 import step_pb2
-from kvkeeper.v1.cache_pb2 import Header
+from kvkeeper.v1.cache_pb2 import Header, ListRequestsRequest
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import (
     Aborted,
@@ -18,6 +19,7 @@ from kvkeeper.v1.errors import (
     FailedPrecondition,
     InvalidArgument,
     KvkeeperError,
+    NotFound,
     ResourceExhausted,
     error_for,
 )
@@ -26,6 +28,21 @@ logger = logging.getLogger(__name__)
 
 _ABORTED = Aborted.code.value[0]
 _parse = step_pb2.StreamStepsResponse.FromString
+
+LEAST_CATCH_UP = 16_384
+"""Fewer changes than this are read so quickly that no read in the background is worth it."""
+_CATCH_UPS_PER_CACHE = 16
+"""How often the copy of the index is updated while as many entries are published as there are
+blocks. It bounds what a recovery has to read, and stays well within the server's log."""
+
+
+def live_requests(endpoint: Endpoint, cache: str) -> list[LiveRequest]:
+    with endpoint.errors():
+        response = endpoint.caches.ListRequests(ListRequestsRequest(cache=cache))
+    return [
+        LiveRequest(each.id, each.num_computed_tokens, [list(blocks.ids) for blocks in each.blocks])
+        for each in response.requests
+    ]
 
 
 def _encoded(header: Header) -> bytes:
@@ -50,7 +67,14 @@ class SchedulerProtocol:
     for good.
     """
 
-    def __init__(self, endpoint: Endpoint, cache: str, fingerprint: str, use_local: bool) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        indexes: IndexReader,
+        cache: str,
+        fingerprint: str,
+        use_local: bool,
+    ) -> None:
         request = step_pb2.OpenSessionRequest(cache=cache, model_fingerprint=fingerprint)
         with endpoint.errors():
             opened = endpoint.steps.OpenSession(request)
@@ -61,7 +85,7 @@ class SchedulerProtocol:
         self.encoder = StepEncoder(self.config, {id_: row for row, id_ in opened.rows.items()})
         self.connection = Connection(endpoint, self.join, opened.socket if use_local else None)
         self.index_generation = endpoint.generations.note(opened.header)
-        """Gives the newest that the client has heard of."""
+        """Gives the newest generation that the client has heard of."""
         self._header = _encoded(opened.header)
         self.waiting_for = ""
         self.pending_error: KvkeeperError | None = None
@@ -73,6 +97,10 @@ class SchedulerProtocol:
         self._unanswered: dict[int, Sent] = {}
         self._watcher = Sent()
         self._is_midway = False
+        self._indexes = indexes
+        self._catch_up_every = max(self.config.num_blocks // _CATCH_UPS_PER_CACHE, LEAST_CATCH_UP)
+        self._published = 0
+        """Entries sent since the client's copy of the index was last updated."""
 
     @property
     def is_full(self) -> bool:
@@ -96,7 +124,7 @@ class SchedulerProtocol:
         self._is_midway = False
 
     def send(self, step: Step, sent: Sent) -> None:
-        if self._is_midway or self.guard.is_inherited:  # It spares most steps a call.
+        if self._is_midway or self.guard.is_inherited:  # Most steps are spared the call.
             self.check()
         if self.pending_error or self.fatal:
             sent.outcome = self.fatal or self._behind(self.pending_error)
@@ -114,6 +142,10 @@ class SchedulerProtocol:
         self._unanswered[number] = sent
         self._next_number = number + 1
         self._is_midway = False
+        if step.publish:
+            self._published += len(step.publish)
+            if self._published >= self._catch_up_every and self._indexes.catch_up(self.join.cache):
+                self._published = 0
 
     def skip(self) -> None:
         """Notes that a step will never be sent. The next ones may have been built on it."""
@@ -173,7 +205,7 @@ class SchedulerProtocol:
             case "joined" if self.connection.resume():
                 for sent in self._unanswered.values():
                     self.connection.send(sent.message)
-            # A join that a broken link delivered late aborts the stream; joining again mends that.
+            # A join that a broken link delivers late aborts the stream. The client joins again.
             case "closed" if response.closed.code != _ABORTED:
                 self.fail(error_for(response.closed.code, response.closed.message))
 
@@ -225,7 +257,7 @@ class SchedulerProtocol:
         raise AssertionError("a watcher has no result")
 
     def ask_to_end_epoch(self, reason: str) -> None:
-        """The stream then has the last answers, and the ending."""
+        """Asks over gRPC. The last answers and the ending then arrive on the stream."""
         join = self.join
         request = step_pb2.EndEpochRequest(
             cache=join.cache, session=join.session, epoch=join.header.epoch, reason=reason
@@ -238,10 +270,10 @@ class SchedulerProtocol:
         persist(ask)
 
     def requests(self) -> list[LiveRequest]:
-        return persist(readback.requests, self.endpoint, self.join.cache)
+        return persist(live_requests, self.endpoint, self.join.cache)
 
     def index(self) -> Index:
-        return persist(readback.index, self.endpoint, self.join.cache)
+        return persist(self._indexes.read, self.join.cache)
 
     def _end_epoch(self, new_epoch: int, ended: step_pb2.EpochEnded) -> None:
         if new_epoch <= self._epoch:
@@ -249,9 +281,8 @@ class SchedulerProtocol:
         self._epoch = self.join.header.epoch = new_epoch
         self._next_number = ended.next_step
         self.encoder.reset({})
-        if not isinstance(
-            self.pending_error, EpochEnded
-        ):  # Else nothing was admitted since that one.
+        # If the caller has not seen the last ending, nothing was admitted since, so it still holds.
+        if not isinstance(self.pending_error, EpochEnded):
             self.pending_error = EpochEnded(ended.reason, dict(ended.safe_tokens))
         self._fail_unanswered(self.pending_error)
 
@@ -264,6 +295,8 @@ class SchedulerProtocol:
         self.fatal = self.fatal or error
         self._fail_unanswered(self.fatal)
         self.connection.close()
+        if isinstance(error, NotFound):  # The cache has been deleted.
+            self._indexes.forget(self.join.cache)
 
     def _fail_unanswered(self, error: KvkeeperError) -> None:
         for sent in (*self._unanswered.values(), self._watcher):

@@ -1,7 +1,7 @@
 """One scheduler for the caches of all of a model's ranks.
 
 All ranks check the same steps against the same limits, so one refuses a step only if all do, and
-they need not confer. Any other failure ends the epoch on every rank.
+they need not agree on it first. Any other failure ends the epoch on every rank.
 """
 
 import time
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import NoReturn, Self
 
-from kvkeeper.client.readback import shared_entries
+from kvkeeper.client.index.snapshot import Index, shared_entries
 from kvkeeper.client.scheduler.blocking import TIMEOUT_SECONDS, Pending, Scheduler
-from kvkeeper.client.step import EpochEnded, Index, LiveRequest, Step, StepResult
+from kvkeeper.client.step import EpochEnded, LiveRequest, Step, StepResult
 from kvkeeper.client.transport.fork import ForkGuard
 from kvkeeper.config.geometry import cp_world, is_attention, row_width, tokens_per_block
 from kvkeeper.config.limits import MAX_STEPS_AHEAD
@@ -25,8 +25,8 @@ from kvkeeper.v1.errors import (
     ResourceExhausted,
 )
 
-_GLANCE_SECONDS = 0.01
-"""How long one rank is waited for before the others are looked at: it may be waiting for them."""
+_WAIT_FOR_ONE_SECONDS = 0.01
+"""How long to wait for one rank before checking the others, whose failure may be what holds it."""
 
 
 @dataclass
@@ -52,7 +52,7 @@ class RanksPending:
                 break
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            waiting[0].done(min(left, _GLANCE_SECONDS))
+            waiting[0].done(min(left, _WAIT_FOR_ONE_SECONDS))
         return True
 
     def results(self, timeout: float | None = TIMEOUT_SECONDS) -> list[StepResult]:
@@ -104,7 +104,7 @@ def _is_failure(part: Pending) -> bool:
 
 
 def _joint_generation(generations: Iterable[int]) -> int:
-    """One more than the drops of all ranks together."""
+    """The ranks' joint generation starts at 1, and grows with a drop on any of them."""
     return 1 + sum(generation - 1 for generation in generations if generation)
 
 
@@ -255,7 +255,7 @@ class Ranks:
 
 def _check_alike(configs: Sequence[CacheConfig]) -> None:
     def rules(config: CacheConfig) -> dict[str, object]:
-        """All that the checks depend on."""
+        """Everything that the validation of a step depends on."""
         limits = "num_blocks", "max_requests", "max_batch_tokens", "max_model_len", "max_drafts"
         groups = [
             (group.recurrent.mode, tokens_per_block(config, group), row_width(config, group))

@@ -12,7 +12,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 import grpc
 
-from kvkeeper.client.generations import Generations
+from kvkeeper.client.index.generations import Generations
 from kvkeeper.client.transport import fork
 from kvkeeper.client.transport.default_server import DefaultServer
 from kvkeeper.client.transport.grpc_channel import Credentials, open_channel

@@ -6,6 +6,7 @@ read or shut down would happen to the parent's session.
 
 import ctypes
 import os
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -49,6 +50,24 @@ def check_grpc() -> None:
         )
 
 
+_background_calls: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_BACKGROUND_CALL_SECONDS = 5
+"""How long a fork waits for each. Only a server that does not answer takes that long."""
+
+
+def call_in_background(call: Callable[[], None]) -> None:
+    """Makes a gRPC call that the program knows nothing of, so a fork waits for it to end."""
+    thread = threading.Thread(target=call, daemon=True)
+    _background_calls.add(thread)
+    thread.start()
+
+
+def _finish_background_calls() -> None:
+    for thread in threading.enumerate():
+        if thread in _background_calls and thread.is_alive():
+            thread.join(_BACKGROUND_CALL_SECONDS)
+
+
 def leak(kept: object) -> None:
     """Keeps an object's finalizers from ever running, even when the interpreter exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
@@ -68,4 +87,4 @@ def _inherit() -> None:
             guard._in_child()
 
 
-os.register_at_fork(after_in_child=_inherit)
+os.register_at_fork(before=_finish_background_calls, after_in_child=_inherit)

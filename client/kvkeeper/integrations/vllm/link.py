@@ -1,4 +1,4 @@
-"""One rank's tie to its cache, as its scheduler and its worker at once."""
+"""One rank's connection to its cache. The rank is both that cache's scheduler and its worker."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -24,8 +24,10 @@ class Link:
         self._scheduler = client.scheduler(cache, model_fingerprint=fingerprint)
         # A caller's prompt can make a step of any length, and vLLM has its own timeout.
         self._worker = client.worker(cache, model_fingerprint=fingerprint, deadline=False)
-        self._scheduler.run(Step(release=list(self._scheduler.live)))  # The last engine's.
-        self._worker.bind_model(fingerprint)  # Before vLLM's scheduler reads the index.
+        # Any live request is left over from the engine before this one.
+        self._scheduler.run(Step(release=list(self._scheduler.live)))
+        # Another model drops the index, which must happen before vLLM's scheduler reads it.
+        self._worker.bind_model(fingerprint)
         self.arena = self._worker.arena
         self.is_publishing = True
         groups = self._worker.config.groups
@@ -51,7 +53,7 @@ class Link:
             if self._state_groups:
                 writes += chain.from_iterable(map(self._states.__getitem__, tokens))
             step = step._replace(tokens=tokens, keep_order=True, writes=writes, zero=(), copies=())
-        else:  # No frame would say when vLLM's moves are done.
+        else:  # There is no frame to report vLLM's moves with, so the server makes them.
             output.new_block_ids_to_zero = output.kv_cache_block_copies = None
         if self.is_publishing and output.kvkeeper.publish:
             step = step._replace(publish=output.kvkeeper.publish)
@@ -76,7 +78,7 @@ class Link:
             pending.popleft().result()
 
     def frame(self) -> Frame:
-        """Once it is here, the index no longer offers any block that the step writes."""
+        """Waits for the step's frame. By then the index offers no block that the step writes."""
         while self._frame is None:
             try:
                 self._frame = self._worker.next_frame(_REFUSAL_CHECK_SECONDS)

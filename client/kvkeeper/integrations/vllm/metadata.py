@@ -1,4 +1,4 @@
-"""What vLLM's scheduler has to tell kvkeeper. It rides on each output, to every rank."""
+"""What vLLM's scheduler has to tell kvkeeper. Each output carries it to every rank."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +8,6 @@ from kvkeeper.client import IndexEntry
 
 class SchedulerMetadata(NamedTuple):
     publish: Sequence[IndexEntry] = ()
-    """True once this output has run."""
+    """Entries for blocks that are full once this output has run."""
     was_reset: bool = False
     """Whether the prefix cache has been reset since the output before."""

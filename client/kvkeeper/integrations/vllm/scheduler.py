@@ -6,8 +6,8 @@ from vllm.logger import init_logger
 from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id, make_block_hash_with_group_id
 from vllm.v1.core.sched import async_scheduler, scheduler
 
-from kvkeeper.client import Client, IndexEntry
-from kvkeeper.client.readback import shared_entries
+from kvkeeper.client import Client, Index, IndexEntry
+from kvkeeper.client.index.snapshot import shared_entries
 from kvkeeper.integrations.vllm import private
 from kvkeeper.integrations.vllm.bounds import Admissions
 from kvkeeper.integrations.vllm.metadata import SchedulerMetadata
@@ -32,14 +32,14 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
             self._restore(self._shared_index())
             private.record_hashes(self._pool, self._hashed)
 
-    def _shared_index(self) -> list[IndexEntry]:
+    def _shared_index(self) -> Index:
         indexes = []
         for address in self._kvkeeper.servers:
             with Client(address) as client:
                 indexes.append(client.index(self._kvkeeper.cache))
-        return shared_entries(indexes)
+        return Index(shared_entries(indexes))
 
-    def _restore(self, entries: list[IndexEntry]) -> None:
+    def _restore(self, entries: Index) -> None:
         pool, blocks = self._pool, {}
         # This is also the order of eviction: a prefix's end is of no use without its start.
         for entry in sorted(entries, key=lambda entry: -entry.num_tokens):
@@ -73,7 +73,7 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
             for address in self._kvkeeper.servers:
                 with Client(address) as client:
                     client.drop_index(self._kvkeeper.cache)
-            self._was_reset = True  # Outputs in flight may publish yet, so the ranks drop it again.
+            self._was_reset = True  # Outputs in flight can still publish, so ranks drop it again.
         return is_reset
 
 
