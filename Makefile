@@ -25,7 +25,7 @@ test-vllm: $(VLLM)/installed
 # Compiled code does not check its indexes, so a wrong one could pass every other test.
 test-bounds: $(INSTALLED)
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 $(addprefix tests/,kernels/test_properties.py kernels/test_triton.py \
-		server/test_bad_input.py client/test_recurrence.py proto/test_scanner.py)
+		server/test_bad_input.py client/test_recurrence.py proto/test_parser.py)
 
 test-tritons: $(INSTALLED) $(TRITONS)
 	for triton in $(TRITONS); do PYTHONPATH=$$triton $(BIN)/pytest -q tests/kernels/test_binaries.py || exit; done

@@ -1,38 +1,28 @@
 """The server's own time for a step, from received bytes to a ready frame, without any socket."""
 
 import itertools
+from contextlib import closing
 
 from benchmarks.decoding import cache_config, decode_steps
+from benchmarks.inline import InlineCache
 from benchmarks.timing import Spread, now, show, verdict
-from kvkeeper.client.scheduler.encoder import StepEncoder
 from kvkeeper.kernels.footprint import bookkeeping_bytes, overhead_bytes
-from kvkeeper.server.devices import open_device
-from kvkeeper.server.session.parts import Store
-from kvkeeper.server.session.pipeline import Pipeline
-
-
-class _Stopwatch:
-    """A peer that notes when it was last written to."""
-
-    def send(self, message):
-        self.at = now()
 
 
 def step_time(config, steps=1500, check_only=False):
     """The check is the part of a step that decides the state moves."""
-    store, encoder = Store(config, open_device("cpu"), use_triton=False), StepEncoder(config, {})
-    pipeline, scheduler = Pipeline(store), _Stopwatch()
-    pipeline.worker = worker = _Stopwatch()
-    seconds = []
-    for number, step in enumerate(itertools.islice(decode_steps(config), steps), 1):
-        request, _ = encoder.encode(step, number, 1)
-        checking, began = pipeline.stats.check.total_seconds, now()
-        pipeline.submit(request, scheduler)
-        if step.tokens:
-            pipeline.complete(number, b"", b"")
-            checking = pipeline.stats.check.total_seconds - checking
-            seconds.append(checking if check_only else worker.at - began)
-    store.close()
+    signalled, seconds = [], []
+    with closing(InlineCache(config, on_frame=lambda _: signalled.append(now()))) as inline:
+        checks = inline.cache.stats.check
+        for step in itertools.islice(decode_steps(config), steps):
+            request = inline.encode(step)
+            checked, began = checks.total_seconds, now()
+            inline.submit(request)
+            if step.tokens:
+                inline.complete()
+                seconds.append(
+                    checks.total_seconds - checked if check_only else signalled[-1] - began
+                )
     return Spread.of(seconds)
 
 

@@ -21,7 +21,7 @@ def _in_the_server():
     steps = decode_steps(_CONFIG)
     with closing(InlineServer(_CONFIG)) as server:
         server.run(next(steps))
-        launcher = server.store.launcher
+        launcher = server.cache.session.parts.frames._launcher
         with mock.patch.object(launcher, "move", wraps=launcher.move) as move, traced() as work:
             for step in islice(steps, _STEPS):
                 server.run(step)

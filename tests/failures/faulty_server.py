@@ -10,8 +10,15 @@ import sys
 import threading
 from pathlib import Path
 
-from kvkeeper.server import cache
-from kvkeeper.server.session import block_tables, frames, memory, pipeline, scanner
+from kvkeeper.server.session import (
+    block_tables,
+    frame_buffers,
+    frames,
+    recovery,
+    responder,
+    step,
+    worker_calls,
+)
 from kvkeeper.server.store import index
 
 FAULTS = Path(os.environ["FAULTS"])
@@ -41,7 +48,7 @@ def faulty_entry(function, *examples, entry=block_tables.entry):
     return faulty(entry(function, *examples), function.__name__)
 
 
-def faulty_launcher(*arguments, new_launcher=memory.CacheMemory.new_launcher):
+def faulty_launcher(*arguments, new_launcher=frame_buffers.FrameBuffers.new_launcher):
     launcher = new_launcher(*arguments)
     patch(launcher, "build_frame", "launch")
     patch(launcher, "move", "move")
@@ -54,18 +61,19 @@ def faulty_start(thread, start=threading.Thread.start):
     start(thread)
 
 
-def watching_init(self, name, *arguments, init=cache.Cache.__init__):
+def watching_init(self, name, *arguments, init=worker_calls.WorkerCalls.__init__):
     init(self, name, *arguments)
     self.watches_processes |= name.startswith("watched")
 
 
 block_tables.entry = faulty_entry
-memory.CacheMemory.new_launcher = faulty_launcher
+frame_buffers.FrameBuffers.new_launcher = faulty_launcher
 threading.Thread.start = faulty_start
-cache.Cache.__init__ = watching_init
-patch(scanner.Scanner, "scan", "scan")
+worker_calls.WorkerCalls.__init__ = watching_init
+patch(step.PendingStep, "parse", "parse")
 patch(frames.FrameBuilder, "build", "frame")
-patch(index.PrefixIndex, "publish", "publish")
-patch(pipeline, "varint", "answer")
-patch(pipeline, "safe_tokens", "recovery")
+patch(index.PrefixIndex, "add", "publish")
+patch(responder, "done_response", "answer")
+patch(index.PrefixIndex, "remove", "remove")
+patch(recovery, "safe_tokens", "recovery")
 runpy.run_module("kvkeeper.cli", run_name="__main__")

@@ -26,7 +26,18 @@ from tests.support.subprocesses import Subprocess, WorkerRole, channel_of
 from tests.support.toy_configs import CROWDED
 from tests.support.wire import TIMEOUT
 
-STAGES = "scan", "check", "commit", "frame", "launch", "move", "wait", "settle", "publish", "answer"
+STAGES = (
+    "parse",
+    "validate",
+    "commit",
+    "frame",
+    "launch",
+    "move",
+    "wait",
+    "apply_accepted",
+    "publish",
+    "answer",
+)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +87,7 @@ def test_a_failure_at_any_stage_costs_no_token_and_no_worker(rig, arm, stage, wh
 
 
 @both_ways
-@pytest.mark.parametrize("stage", ["scan", "check", "commit", "frame", "launch", "wait"])
+@pytest.mark.parametrize("stage", ["parse", "validate", "commit", "frame", "launch", "wait"])
 def test_the_step_before_a_failed_one_finishes_and_none_after_it_runs(rig, arm, local, stage):
     dense = rig(DENSE, local=local)
     with dense.step(new_request("a", 16, [1], publish=[entry(1, 16)])):
@@ -106,7 +117,7 @@ def test_a_frame_that_was_never_launched_leaves_no_old_slot_in_the_padding(rig, 
 
 def test_a_write_still_cancels_a_pending_entry_after_a_failed_check(rig, arm):
     dense = rig(DENSE)
-    arm("before check")
+    arm("before validate")
     ending(dense.scheduler.submit(Step()))
     with dense.step(new_request("a", 16, [1], publish=[entry(1, 16)])):
         dense.scheduler.submit(new_request("b", 16, [1]))
@@ -163,7 +174,7 @@ def test_a_dismissed_workers_lease_is_awaited_without_a_thread(rig, client, arm)
     dense = rig(DENSE)
     dense.scheduler.submit(new_request("a", 3, [1]))
     dense.worker.next_frame(TIMEOUT)
-    arm("thread from workers")
+    arm("thread from leases")
     dense.scheduler.end_epoch("a test")
     with client.worker(dense.name) as successor:
         dense.scheduler.submit(new_request("b", 2, [1]))

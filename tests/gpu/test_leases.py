@@ -72,7 +72,7 @@ def test_a_worker_that_cannot_see_the_gpu_gives_its_lease_back(region):
     cache = resolve(config(attention()))
     layout, servers = frame_layout(cache), lease.grant(region, 0)
     welcome = Welcome(device="GPU-absent", host_bytes=4096, frame_layout=layout.digest)
-    fds = [os.dup(servers), os.dup(region.fd)]
+    fds = [os.dup(servers), *(os.dup(region.fd) for _ in range(3))]
     with pytest.raises(FailedPrecondition, match="cannot see"):
         Mapping(cache, layout, welcome, fds)
     assert lease.is_free(region, 0)

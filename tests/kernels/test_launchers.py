@@ -1,7 +1,6 @@
 """Who launches the Triton kernels: the server, or a worker that has asked to."""
 
 import signal
-from types import SimpleNamespace
 
 import pytest
 
@@ -109,9 +108,10 @@ def test_the_standby_has_its_own_way(client, rig):
 @pytest.mark.parametrize(("most", "kind"), [(1 << 20, LAUNCH), (64, READY)])
 def test_the_server_runs_launches_that_are_too_long_to_hand_over(monkeypatch, most, kind):
     monkeypatch.setattr(dispatch, "_MOST_HANDED_OVER", most)
-    server, signals = InlineServer(resolve(DENSE), "cpu"), []
-    server.pipeline.worker = SimpleNamespace(send=signals.append)
-    server.pipeline.worker_launching = dispatch.Launching.ALL
+    signals = []
+    server = InlineServer(resolve(DENSE), "cpu", on_frame=signals.append)
+    server.launch_in_the_worker()
+    signals.clear()
     server.run(FIRST)
     assert [SIGNAL.unpack_from(message)[0] for message in signals] == [kind]
     assert (server.first_frame()["slot_mapping"][4].tolist() == [16, 17, 18, 19]) == (kind == READY)

@@ -20,7 +20,7 @@ from kvkeeper.kernels.fill_ops import (
 )
 from kvkeeper.kernels.launcher import CpuLauncher
 from kvkeeper.kernels.moves import MOVE
-from kvkeeper.kernels.tables import new_tables
+from kvkeeper.kernels.tables import new_pool, new_tables
 from kvkeeper.kernels.triton import launches
 from kvkeeper.kernels.triton.frame import GPU_SHAPE, INTERPRETER_SHAPE, FrameShape
 from kvkeeper.kernels.triton.jit import Kernel
@@ -56,7 +56,7 @@ class BothLaunchers:
             groups=groups,
             context_parallel=parallel | {"rank": rank, "interleave": interleave},
         )
-        self.tables = new_tables(config)
+        self.tables = new_tables(config, new_pool(config))
         self.fill_ops = new_fill_ops(256)
         self.lengths = np.zeros((ROWS, len(groups)), int)
         self.expected = [np.full(FRAME_BYTES, 0xEE, np.uint8) for _ in range(2)]

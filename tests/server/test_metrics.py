@@ -96,7 +96,7 @@ def test_a_scrape_does_not_wait_for_a_step_or_a_new_cache(tmp_path_factory):
     with Server(settings) as server:
         server.start()
         cache, _ = server.registry.create("c", config(attention()))
-        with cache._lock, server.registry._changing:
+        with cache.store.lock, server.registry._changing:
             metrics = metrics_of(server.registry, {})
             assert metrics.get_sample_value("kvkeeper_blocks", {"cache": "c"}) == 63
 

@@ -8,9 +8,9 @@ import pytest
 from kvkeeper.client import Client, Step
 from kvkeeper.client.transport import links
 from kvkeeper.ipc.channel import Channel
-from kvkeeper.server.cache import Cache
 from kvkeeper.server.peers import SocketPeer
 from kvkeeper.server.server import Server
+from kvkeeper.server.session.worker_calls import WorkerCalls
 from kvkeeper.server.settings import Settings
 from kvkeeper.v1.errors import InvalidArgument
 from tests.support.harness import Rig, attention, config, new_request, status
@@ -28,7 +28,7 @@ def dawdling(method):
 
 @pytest.fixture
 def slow(tmp_path_factory, monkeypatch):
-    for owner, name in (SocketPeer, "send"), (Channel, "send_with_fds"), (Cache, "detach"):
+    for owner, name in (SocketPeer, "send"), (Channel, "send_with_fds"), (WorkerCalls, "detach"):
         monkeypatch.setattr(owner, name, dawdling(getattr(owner, name)))
     settings = Settings(listen="", metrics_listen="", socket_dir=tmp_path_factory.mktemp("s"))
     with Server(settings) as server:

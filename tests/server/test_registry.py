@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from kvkeeper.client import Client
-from kvkeeper.server.session.parts import Store
+from kvkeeper.server.store.block_store import BlockStore
 from kvkeeper.v1.errors import ResourceExhausted
 from tests.support.harness import Rig, attention, config, new_request
 
@@ -30,17 +30,17 @@ def threads():
 
 @pytest.fixture
 def stall(monkeypatch, threads):
-    """Starts a call, and holds it in a method of Store until `stall.end` is set."""
+    """Starts a call, and holds it in a method of BlockStore until `stall.end` is set."""
 
     def start(method, *call):
         def held(*arguments):
-            setattr(Store, method, real)
+            setattr(BlockStore, method, real)
             reached.set()
             start.end.wait(20)
             real(*arguments)
 
-        real, reached = getattr(Store, method), threading.Event()
-        monkeypatch.setattr(Store, method, held)
+        real, reached = getattr(BlockStore, method), threading.Event()
+        monkeypatch.setattr(BlockStore, method, held)
         stalled = threads.submit(*call)
         assert reached.wait(10)
         return stalled
@@ -84,7 +84,7 @@ def test_a_creation_that_runs_out_of_memory_frees_its_name_and_its_share(client,
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr("kvkeeper.server.session.parts.FrameBuilder", fail)
+        patch.setattr("kvkeeper.server.session.session.FrameBuilder", fail)
         with pytest.raises(ResourceExhausted, match="address space"):
             client.create_cache("large", LARGE)
     assert client.create_cache("large", LARGE).name == "large"

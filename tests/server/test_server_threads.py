@@ -11,9 +11,9 @@ import pytest
 from kvkeeper.client import Client, EpochEnded
 from kvkeeper.server.api.local_socket import LocalListener
 from kvkeeper.server.api.thread_pool import ThreadPool
-from kvkeeper.server.cache import Cache
 from kvkeeper.server.observability.metrics_server import MetricsServer
 from kvkeeper.server.server import Server
+from kvkeeper.server.session.worker_calls import WorkerCalls
 from kvkeeper.v1.errors import KvkeeperError, ResourceExhausted, Unavailable
 from tests.support.harness import Rig, attention, config, eventually, new_request
 
@@ -72,13 +72,13 @@ def test_a_burst_of_jobs_leaves_few_threads_and_a_shutdown_none():
 
 
 def test_one_caches_failing_deadline_leaves_the_others_theirs(serve, monkeypatch):
-    def enforce_or_fail(cache, seconds):
-        if cache.name == "broken":
+    def enforce_or_fail(calls, seconds):
+        if calls._name == "broken":
             raise MemoryError
-        enforce(cache, seconds)
+        enforce(calls, seconds)
 
-    enforce = Cache.enforce_deadline
-    monkeypatch.setattr(Cache, "enforce_deadline", enforce_or_fail)
+    enforce = WorkerCalls.enforce_deadline
+    monkeypatch.setattr(WorkerCalls, "enforce_deadline", enforce_or_fail)
     with Client(serve(worker_timeout=0.1).address) as client:
         client.create_cache("broken", DENSE)
         with Rig(client, DENSE) as rig, pytest.raises(EpochEnded, match="took more than"):

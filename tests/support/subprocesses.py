@@ -110,7 +110,7 @@ class WorkerRole:
     def __init__(self, address, cache):
         with Client(address) as client:  # gRPC is then idle, so that a fork is safe.
             self._worker = client.worker(cache)
-        self._host = self._worker._mapping._host
+        self._host, self._frames = self._worker._mapping._regions
         self._scribbling = threading.Event()
 
     def bind(self, digest):
@@ -168,15 +168,17 @@ class WorkerRole:
     def close_files(self):
         """As a killed process does, a moment before it ends."""
         lease.disinherit(self._host)
+        lease.disinherit(self._frames)
         channel_of(self._worker).close()
 
     def start_scribbling(self):
         """Over every byte that it has mapped, again and again."""
-        rng, memory = np.random.default_rng(0), self._host.bytes
+        rng = np.random.default_rng(0)
 
         def scribble():
             while self._scribbling.is_set():
-                memory[:] = rng.integers(256, size=len(memory), dtype=np.uint8)
+                for memory in self._host.bytes, self._frames.bytes:
+                    memory[:] = rng.integers(256, size=len(memory), dtype=np.uint8)
 
         self._scribbling.set()
         self._scribbler = threading.Thread(target=scribble, daemon=True)

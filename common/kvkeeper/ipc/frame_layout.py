@@ -21,6 +21,9 @@ NUM_STEP_BUFFERS = 3
 NUM_BUFFERS = NUM_STEP_BUFFERS + MAX_WORKERS
 """Each worker also has a buffer for dummy batches."""
 
+_VERSION = 2
+"""It grows when a worker must map the memory differently, though the arrays are the same."""
+
 ALIGNMENT = 128
 COMMON = -1
 """The group of the arrays that all groups share."""
@@ -93,5 +96,5 @@ class FrameLayout:
     def digest(self) -> bytes:
         """A worker compares this with the server's, to be sure that they agree on the layout."""
         return hashlib.sha256(
-            repr((HEADER_FIELDS, NUM_BUFFERS, self.nbytes, self.arrays)).encode()
+            repr((_VERSION, HEADER_FIELDS, NUM_BUFFERS, self.nbytes, self.arrays)).encode()
         ).digest()

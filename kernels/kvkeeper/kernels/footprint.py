@@ -21,13 +21,14 @@ def overhead_bytes(config: CacheConfig) -> int:
 
 
 def bookkeeping_bytes(config: CacheConfig) -> int:
-    """The most that the checks' arrays take, always on the host."""
+    """The most that the arrays of validation take, always on the host."""
     row = ROW.itemsize + STAGED_ROW.itemsize + 2 * CELL.itemsize * len(config.groups)
     request = REQUEST.itemsize + CELL.itemsize * len(config.groups)
     batch = config.max_requests * request + config.max_batch_tokens * EMBEDDING_RUN.itemsize
     block = (
         BLOCK.itemsize
-        + 8
+        + 8  # StagedUpdate.prepared_at
+        + 4  # StagedUpdate.overwritten
         + CLAIM.itemsize
         + NUM_STEP_BUFFERS * PHASES * MOVE_FIELDS * MOVE.itemsize
     )

@@ -1,4 +1,4 @@
-"""The one interface behind which kernels are launched, and the CPU's side of it."""
+"""How the server runs the frame and move kernels, and the implementation for the CPU."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -14,23 +14,34 @@ from kvkeeper.kernels.fill_ops import FillOps
 from kvkeeper.kernels.tables import Int32s, Tables
 
 
+class EncodedLaunches(Protocol):
+    """Launches as bytes, which the server can start later or hand to a worker."""
+
+    kernels: bytes
+    """The serialized `Kernels` message, with which a worker can run launches."""
+
+    def encode(self, phase: Int32s) -> tuple[bytes, int]:
+        """Returns the launches for one phase of moves, and the bytes that they will write."""
+
+    def launch(self, launches: bytes, buffer_index: int) -> None:
+        """Starts launches that `encode` or `Launcher.build_frame` has returned."""
+
+
 class Launcher(Protocol):
     """Launches run in order. The caller may reuse its arguments as soon as a call returns."""
 
-    kernels: bytes
-    """The encoded `Kernels`, with which a worker can run launches. Empty if there are none."""
+    @property
+    def encoded(self) -> EncodedLaunches | None:
+        """None if this launcher does all its work at once, and so has no launches to pass on."""
 
     def build_frame(self, buffer_index: int) -> bytes:
-        """Runs the current fill ops into a frame buffer, or returns the launches that will."""
+        """Runs the current fill ops into a frame buffer, and returns nothing.
 
-    def launch(self, launches: bytes, buffer_index: int) -> None:
-        """Starts what `build_frame` has returned."""
+        A launcher that has `encoded` returns the launches that will do so instead.
+        """
 
     def move(self, phase: Int32s) -> int:
         """Starts one phase of moves. Returns the bytes that it writes."""
-
-    def encode(self, phase: Int32s) -> tuple[bytes, int]:
-        """The launches with which a worker makes these moves, and the bytes that they write."""
 
     def wait(self) -> None:
         """Returns once other processes can see all that was launched."""
@@ -41,7 +52,7 @@ class Launcher(Protocol):
 class CpuLauncher:
     """Numba kernels. A frame and its host copy are the same bytes, and nothing is asynchronous."""
 
-    kernels = b""
+    encoded = None
 
     def __init__(
         self,
@@ -59,17 +70,12 @@ class CpuLauncher:
         self._run_fill_ops(*self._arguments[buffer_index])
         return b""
 
-    def launch(self, launches: bytes, buffer_index: int) -> None:
-        pass
-
     def move(self, phase: Int32s) -> int:
         return self._mover.run(phase)
 
-    def encode(self, phase: Int32s) -> tuple[bytes, int]:
-        raise AssertionError("no worker has been given kernels")
-
     def wait(self) -> None:
-        pass
+        """There is nothing to wait for: each call has finished its work when it returns."""
 
     def close(self) -> None:
+        self._arguments = []
         self._mover.close()

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvkeeper.config.geometry import cp_world, kernel_split, row_width, tokens_per_block
-from kvkeeper.kernels.compiler.jit import helper
+from kvkeeper.kernels.compiler.jit import helper, jitable
+from kvkeeper.kernels.rules import STATE_WINDOW, first_needed_block
 from kvkeeper.v1 import config_pb2
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -30,47 +31,49 @@ class Kind(IntEnum):
     EXTERNAL = config_pb2.STATE_MODE_EXTERNAL
 
 
-# What a block's bytes are. Positive values stand for the attention groups' dtypes.
+# A block's content is zeros, an attention group's dtype (a positive value), or anything else.
 ZEROS, FOREIGN = 0, -1
 UNKNOWN_TOKENS = -1
+"""The worker has declared that it writes the block, and the server does not know with what."""
 NOBODY = -1
 
 # The origin of a block's or a request's values is the worst of all that they were computed from.
 CURRENT = 0
-DROPPED = 1  # from before the index was last dropped
-OTHER_MODEL = 2
+DROPPED = 1  # They rest on bytes from before the index was last dropped.
+OTHER_MODEL = 2  # They rest on bytes that another model wrote.
 
 GROUP = record(
     kind="i8",
     block_size="i8",
-    tokens_per_block="i8",  # tokens per block id, over all context-parallel ranks
-    split="i8",  # kernel blocks per block
-    window="i8",  # 0 where no block is ever left behind
-    table_start="i8",
-    width="i8",  # blocks per row
-    content="i8",
+    tokens_per_block="i8",  # The block size times the context-parallel ranks, for attention.
+    split="i8",  # Kernel blocks per block.
+    window="i8",  # The attention window, or 0.
+    table_start="i8",  # Where the group's rows start in `block_ids`.
+    width="i8",  # Blocks per row.
+    content="i8",  # What the group's layers leave in a block.
     chunk_size="i8",
 )
 ROW = record(
-    admitted_serial="i8",  # serial of the step that admitted the request; 0 in a free row
-    computed="i8",
+    admitted_serial="i8",  # The serial of the step that admitted the request, or 0 in a free row.
+    computed="i8",  # Tokens.
     origin="i8",
 )
-CELL = record(  # one group's part of a row
-    length="i4",
-    kept="i4",  # entries that were there before the step; the rest are in its columns...
-    fresh="i4",  # ...from this index of the appended blocks
-    state_index="i4",  # where the running state is; -1 before there is one
-    state_block="i4",  # the entry there, to spare most steps a look at the row; 0 if not known
-    accepted="i4",
+CELL = record(  # One group's part of a row.
+    length="i4",  # Blocks in the row.
+    kept="i4",  # How many of them were there before the step that is being validated.
+    fresh="i4",  # Where the others start in that step's appended blocks.
+    state_index="i4",  # The block index of the running state, or -1 before there is one.
+    state_block="i4",  # The block at that index, or 0 if not known. It spares a look at the row.
+    accepted="i4",  # 1 + the drafts accepted in the last step.
 )
-BLOCK = record(  # 32 bytes, so that each lies within one cache line
-    written_at="i8",  # serial of the last accepted step that writes it
-    claim="i8",  # scratch of the check: the last serial that claimed it, and the claimant
-    claimed_by="i4",  # row * groups + group of the last request that an accepted step had write it
-    state_tokens="i4",  # length of the prefix whose state, or last keys and values, it holds
+BLOCK = record(  # It has 32 bytes, so that each lies within one cache line.
+    written_at="i8",  # The serial of the last validated step that writes the block.
+    claim="i8",  # Scratch of validation: the last serial that claimed it, and the claimant.
+    claimed_by="i4",  # row * groups + group, for the last request that wrote it.
+    state_tokens="i4",  # The length of the prefix whose state, or last keys and values, it holds.
+    newest_entry="i4",  # Its newest entry in the prefix index, or 0.
     content="i1",
-    group="i1",  # whose tokens those are
+    group="i1",  # The group that wrote it.
     origin="i1",
 )
 
@@ -80,7 +83,7 @@ class Tables(NamedTuple):
     rows: Records  # [max_requests] ROW
     cells: Records  # [max_requests, groups] CELL
     block_ids: Int32s  # each group's [max_requests, width], end to end
-    pool: Records  # [num_blocks] BLOCK
+    pool: Records  # [num_blocks] BLOCK, which is the block store's
     graph_sizes: Int64s
     max_batch_tokens: int
     max_model_len: int
@@ -103,19 +106,15 @@ def copy_cell(target: np.record, source: np.record) -> None:
 
 
 def past_blocks(group: np.record, tokens: int) -> tuple[int, int]:
-    """The range of a row that a request reads its past from, if it goes on after so many tokens.
-
-    Both Python and compiled code call it.
-    """
-    if tokens == 0:
-        return 0, 0
+    """The range of a row that a request reads its past from, if it goes on after so many tokens."""
+    per_block = group["tokens_per_block"]
     if group["kind"] == Kind.PER_REQUEST.value:
-        return 0, 1
-    last = (tokens - 1) // group["tokens_per_block"]
-    if group["kind"] != Kind.ATTENTION.value:
-        return last, last + 1
-    oldest = max(tokens - group["window"] + 1, 0) if group["window"] else 0
-    return oldest // group["tokens_per_block"], last + 1
+        return 0, min(tokens, 1)
+    window = group["window"] if group["kind"] == Kind.ATTENTION.value else STATE_WINDOW
+    return first_needed_block(tokens, window, per_block), (tokens - 1) // per_block + 1
+
+
+jitable(first_needed_block, past_blocks)
 
 
 def kind_of(group: Group) -> Kind:
@@ -126,12 +125,13 @@ def table_entries(config: CacheConfig) -> int:
     return config.max_requests * sum(row_width(config, group) for group in config.groups)
 
 
-def _aligned_zeros(count: int, dtype: np.dtype[np.void]) -> Records:
-    room = np.zeros((count + 1) * dtype.itemsize, np.uint8)
-    return np.frombuffer(room.data, dtype, count, -room.ctypes.data % dtype.itemsize)
+def new_pool(config: CacheConfig) -> Records:
+    """A BLOCK for each block, aligned to its size."""
+    room = np.zeros((config.num_blocks + 1) * BLOCK.itemsize, np.uint8)
+    return np.frombuffer(room.data, BLOCK, config.num_blocks, -room.ctypes.data % BLOCK.itemsize)
 
 
-def new_tables(config: CacheConfig) -> Tables:
+def new_groups(config: CacheConfig) -> Records:
     dtypes = [group.attention.dtype for group in config.groups]
     groups = np.zeros(len(config.groups), GROUP)
     table_start = 0
@@ -149,12 +149,17 @@ def new_tables(config: CacheConfig) -> Tables:
             group.recurrent.chunk_size,
         )
         table_start += config.max_requests * row_width(config, group)
+    return groups
+
+
+def new_tables(config: CacheConfig, pool: Records) -> Tables:
+    groups = new_groups(config)
     return Tables(
         groups=groups,
         rows=np.zeros(config.max_requests, ROW),
         cells=np.zeros((config.max_requests, len(groups)), CELL),
-        block_ids=np.zeros(table_start, np.int32),
-        pool=_aligned_zeros(config.num_blocks, BLOCK),
+        block_ids=np.zeros(table_entries(config), np.int32),
+        pool=pool,
         graph_sizes=np.array(config.graph_sizes, np.int64),
         max_batch_tokens=config.max_batch_tokens,
         max_model_len=config.max_model_len,

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvkeeper.v1 import step_pb2 as kvkeeper_dot_v1_dot_step__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvkeeper/v1/local.proto\x12\x0bkvkeeper.v1\x1a\x16kvkeeper/v1/step.proto\"Y\n\x05Hello\x12\x10\n\x06ticket\x18\x01 \x01(\x0cH\x00\x12!\n\x04join\x18\x02 \x01(\x0b\x32\x11.kvkeeper.v1.JoinH\x00\x12\x13\n\x0bno_deadline\x18\x03 \x01(\x08\x42\x06\n\x04role\"\xf0\x01\n\x07Welcome\x12)\n\x07refused\x18\x01 \x01(\x0b\x32\x18.kvkeeper.v1.StepRefused\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x12\n\nhost_bytes\x18\x03 \x01(\x04\x12\x14\n\x0c\x64\x65vice_bytes\x18\x04 \x01(\x04\x12\x14\n\x0c\x61rena_offset\x18\x05 \x01(\x04\x12\x15\n\rframes_offset\x18\x06 \x01(\x04\x12\x19\n\x11host_frame_stride\x18\x07 \x01(\x04\x12\x14\n\x0c\x66rame_layout\x18\x08 \x01(\x0c\x12\r\n\x05lease\x18\t \x01(\x04\x12\x13\n\x0bwants_pidfd\x18\n \x01(\x08\"E\n\x07Kernels\x12+\n\x08\x62inaries\x18\x01 \x03(\x0b\x32\x19.kvkeeper.v1.KernelBinary\x12\r\n\x05tiles\x18\x02 \x01(\x0c\"R\n\x0cKernelBinary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x63ubin\x18\x02 \x01(\x0c\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12\x14\n\x0cshared_bytes\x18\x04 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvkeeper/v1/local.proto\x12\x0bkvkeeper.v1\x1a\x16kvkeeper/v1/step.proto\"Y\n\x05Hello\x12\x10\n\x06ticket\x18\x01 \x01(\x0cH\x00\x12!\n\x04join\x18\x02 \x01(\x0b\x32\x11.kvkeeper.v1.JoinH\x00\x12\x13\n\x0bno_deadline\x18\x03 \x01(\x08\x42\x06\n\x04role\"\xa8\x02\n\x07Welcome\x12)\n\x07refused\x18\x01 \x01(\x0b\x32\x18.kvkeeper.v1.StepRefused\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x12\n\nhost_bytes\x18\x03 \x01(\x04\x12\x14\n\x0c\x64\x65vice_bytes\x18\x04 \x01(\x04\x12\x19\n\x11\x66rames_host_bytes\x18\x0b \x01(\x04\x12\x1b\n\x13\x66rames_device_bytes\x18\x0c \x01(\x04\x12\x14\n\x0c\x61rena_offset\x18\x05 \x01(\x04\x12\x15\n\rframes_offset\x18\x06 \x01(\x04\x12\x19\n\x11host_frame_stride\x18\x07 \x01(\x04\x12\x14\n\x0c\x66rame_layout\x18\x08 \x01(\x0c\x12\r\n\x05lease\x18\t \x01(\x04\x12\x13\n\x0bwants_pidfd\x18\n \x01(\x08\"E\n\x07Kernels\x12+\n\x08\x62inaries\x18\x01 \x03(\x0b\x32\x19.kvkeeper.v1.KernelBinary\x12\r\n\x05tiles\x18\x02 \x01(\x0c\"R\n\x0cKernelBinary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x63ubin\x18\x02 \x01(\x0c\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12\x14\n\x0cshared_bytes\x18\x04 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,9 +35,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=64
   _globals['_HELLO']._serialized_end=153
   _globals['_WELCOME']._serialized_start=156
-  _globals['_WELCOME']._serialized_end=396
-  _globals['_KERNELS']._serialized_start=398
-  _globals['_KERNELS']._serialized_end=467
-  _globals['_KERNELBINARY']._serialized_start=469
-  _globals['_KERNELBINARY']._serialized_end=551
+  _globals['_WELCOME']._serialized_end=452
+  _globals['_KERNELS']._serialized_start=454
+  _globals['_KERNELS']._serialized_end=523
+  _globals['_KERNELBINARY']._serialized_start=525
+  _globals['_KERNELBINARY']._serialized_end=607
 # @@protoc_insertion_point(module_scope)

@@ -17,11 +17,13 @@ class Hello(_message.Message):
     def __init__(self, ticket: _Optional[bytes] = ..., join: _Optional[_Union[_step_pb2.Join, _Mapping]] = ..., no_deadline: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("refused", "device", "host_bytes", "device_bytes", "arena_offset", "frames_offset", "host_frame_stride", "frame_layout", "lease", "wants_pidfd")
+    __slots__ = ("refused", "device", "host_bytes", "device_bytes", "frames_host_bytes", "frames_device_bytes", "arena_offset", "frames_offset", "host_frame_stride", "frame_layout", "lease", "wants_pidfd")
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ARENA_OFFSET_FIELD_NUMBER: _ClassVar[int]
     FRAMES_OFFSET_FIELD_NUMBER: _ClassVar[int]
     HOST_FRAME_STRIDE_FIELD_NUMBER: _ClassVar[int]
@@ -32,13 +34,15 @@ class Welcome(_message.Message):
     device: str
     host_bytes: int
     device_bytes: int
+    frames_host_bytes: int
+    frames_device_bytes: int
     arena_offset: int
     frames_offset: int
     host_frame_stride: int
     frame_layout: bytes
     lease: int
     wants_pidfd: bool
-    def __init__(self, refused: _Optional[_Union[_step_pb2.StepRefused, _Mapping]] = ..., device: _Optional[str] = ..., host_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., arena_offset: _Optional[int] = ..., frames_offset: _Optional[int] = ..., host_frame_stride: _Optional[int] = ..., frame_layout: _Optional[bytes] = ..., lease: _Optional[int] = ..., wants_pidfd: bool = ...) -> None: ...
+    def __init__(self, refused: _Optional[_Union[_step_pb2.StepRefused, _Mapping]] = ..., device: _Optional[str] = ..., host_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., frames_host_bytes: _Optional[int] = ..., frames_device_bytes: _Optional[int] = ..., arena_offset: _Optional[int] = ..., frames_offset: _Optional[int] = ..., host_frame_stride: _Optional[int] = ..., frame_layout: _Optional[bytes] = ..., lease: _Optional[int] = ..., wants_pidfd: bool = ...) -> None: ...
 
 class Kernels(_message.Message):
     __slots__ = ("binaries", "tiles")

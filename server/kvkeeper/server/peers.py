@@ -117,17 +117,17 @@ class QueuePeer:
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[bytes | None] = SimpleQueue()
-        self.is_closed = False
+        self._is_closed = False
 
     def send(self, message: bytes) -> None:
         if self._queue.qsize() >= _MOST_UNREAD:
             self.close()
-        elif not self.is_closed:
+        elif not self._is_closed:
             self._queue.put(message)
 
     def close(self) -> None:
-        if not self.is_closed:
-            self.is_closed = True
+        if not self._is_closed:
+            self._is_closed = True
             self._queue.put(None)
 
     def __iter__(self) -> Iterator[bytes]:

@@ -1,42 +1,41 @@
-"""A server's caches by name, and the tickets that let workers at them."""
+"""A server's caches by name, and whether there is memory for another."""
 
 import contextlib
 import logging
-import secrets
 import threading
-import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from kvkeeper.config.limits import MAX_NAME_BYTES, check_limit
 from kvkeeper.config.resolve import resolve
+from kvkeeper.config.session_settings import differences, without_session_settings
 from kvkeeper.ipc.free_memory import free_address_space, host_free_bytes
 from kvkeeper.kernels.footprint import bookkeeping_bytes, overhead_bytes
 from kvkeeper.server.cache import Cache
 from kvkeeper.server.devices import Device
-from kvkeeper.server.session.parts import Store
-from kvkeeper.server.store.index import ENTRY
+from kvkeeper.server.store.index import BYTES_PER_BLOCK
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import (
     AlreadyExists,
     InvalidArgument,
     KvkeeperError,
     NotFound,
-    PermissionDenied,
     ResourceExhausted,
 )
 
 logger = logging.getLogger(__name__)
 
-TICKET_SECONDS = 60
-_MOST_TICKETS = 1024
+_Built = TypeVar("_Built")
 
 
 class _Claim(NamedTuple):
-    """The bytes that a cache needs."""
+    """The bytes that a change to a cache needs."""
 
     device: int
     host: int
     address_space: int
+    growth: int
+    """What it adds to the total under --max-memory. A new session's frames replace the old."""
 
 
 class Registry:
@@ -48,9 +47,7 @@ class Registry:
         self._caches: dict[str, Cache] = {}
         self._changing = threading.Condition()
         self._claims: dict[str, _Claim] = {}
-        """Of the caches that are being created or deleted. That work runs without the lock."""
-        self._tickets: dict[bytes, tuple[str, int, float]] = {}
-        self._tickets_lock = threading.Lock()
+        """Those of the caches that are being changed. That work runs without the lock."""
 
     def caches(self) -> list[Cache]:
         return list(self._caches.values())
@@ -63,81 +60,101 @@ class Registry:
 
     def free_bytes(self) -> int:
         """The most that a new cache may take."""
-        free = min(self.device.free_bytes(), free_address_space())
-        if self._max_memory is None:
-            return free
-        return min(free, self._max_memory - sum(cache.memory_bytes for cache in self.caches()))
+        return min(self.device.free_bytes(), free_address_space(), self._free_under_limit())
 
-    def create(self, name: str, config: CacheConfig) -> tuple[Cache, bool]:
-        """Also says whether the cache is new."""
+    def _free_under_limit(self) -> int:
+        if self._max_memory is None:
+            return 1 << 62
+        return self._max_memory - sum(cache.memory_bytes for cache in self.caches())
+
+    def create(
+        self, name: str, config: CacheConfig, replaces_session: bool = False
+    ) -> tuple[Cache, bool]:
+        """Also says whether the cache is new.
+
+        With `replaces_session`, an existing cache takes the config's session settings.
+        """
         if not name:
             raise InvalidArgument("name: a cache needs one")
         check_limit("the size of name", len(name.encode()), "MAX_NAME_BYTES")
         config = resolve(config)
-        claim = self._claim_of(config)
         with self._changing:
-            # Work in progress counts twice for a while, so its end may make room.
-            self._changing.wait_for(lambda: not self._must_wait(name, claim))
-            if cache := self._caches.get(name):
-                if differing := _differences(cache.config, config):
-                    raise AlreadyExists(
-                        f"cache {name!r} exists with another {differing}: "
-                        "delete it, or choose another name"
-                    )
-                return cache, False
-            if not self._claims:
-                self._check_room(name, claim)
-            self._claims[name] = claim
+            while True:
+                self._changing.wait_for(lambda: name not in self._claims)
+                if cache := self._caches.get(name):
+                    if cache.config == config:
+                        return cache, False
+                    _check_replaceable(cache, config, replaces_session)
+                if self._claim(name, self._claim_of(config, cache)):
+                    break
+                self._changing.wait()
+        if cache:
+            self._replace_session(cache, config)
+            return cache, False
+        return self._create(name, config), True
+
+    def _create(self, name: str, config: CacheConfig) -> Cache:
+        cache = None
         try:
-            cache = self._build(name, config, claim.device)
+            cache = _build(
+                name,
+                lambda: Cache(name, config, self.device, self._use_triton),
+                lambda built: built.close(NotFound(f"cache {name!r} was never created")),
+            )
         finally:
             self._end_change(name, cache)
         logger.info(
-            "created cache %r: %d blocks in %d bytes", name, config.num_blocks, claim.device
+            "created cache %r: %d blocks in %d bytes", name, config.num_blocks, cache.memory_bytes
         )
-        return cache, True
+        return cache
 
-    def _claim_of(self, config: CacheConfig) -> _Claim:
-        memory_bytes = config.arena_bytes + overhead_bytes(config)
-        total = memory_bytes + bookkeeping_bytes(config) + config.num_blocks * ENTRY.itemsize
-        return _Claim(memory_bytes, total - memory_bytes if self.device.is_cuda else total, total)
-
-    def _must_wait(self, name: str, claim: _Claim) -> bool:
-        if name in self._caches or not self._claims:
-            return False
-        together = _Claim(*map(sum, zip(claim, *self._claims.values(), strict=True)))
+    def _replace_session(self, cache: Cache, config: CacheConfig) -> None:
+        """The old session goes on until the new one is built, so a failure changes nothing."""
+        changed = differences(cache.config, config)
         try:
-            self._check_room(name, together)
+            session = _build(
+                cache.name, lambda: cache.new_session(config), lambda built: built.release_memory()
+            )
+            cache.replace_session(session)
+        finally:
+            self._end_change(cache.name)
+        logger.info("cache %r keeps its blocks, with another %s", cache.name, changed)
+
+    def _claim_of(self, config: CacheConfig, existing: Cache | None) -> _Claim:
+        whole = config.arena_bytes + overhead_bytes(config)
+        device, host = whole, bookkeeping_bytes(config)
+        if existing:
+            device -= config.arena_bytes
+        else:
+            host += config.num_blocks * BYTES_PER_BLOCK
+        growth = whole - (existing.memory_bytes if existing else 0)
+        return _Claim(device, host if self.device.is_cuda else device + host, device + host, growth)
+
+    def _claim(self, name: str, claim: _Claim) -> bool:
+        """False if it must wait. Work in progress counts twice, so its end may make room."""
+        try:
+            self._check_room(
+                name, _Claim(*map(sum, zip(claim, *self._claims.values(), strict=True)))
+            )
         except ResourceExhausted:
-            return True
-        return name in self._claims
+            if self._claims:
+                return False
+            raise
+        self._claims[name] = claim._replace(growth=max(claim.growth, 0))
+        return True
 
     def _check_room(self, name: str, claim: _Claim) -> None:
-        count = len(self._caches) + len(self._claims) + 1
-        check_limit("the number of caches", count, "MAX_CACHES")
-        limited = self._max_memory is not None
+        check_limit("the number of caches", len({name, *self._caches, *self._claims}), "MAX_CACHES")
         for asked, free, where in (
             (claim.address_space, free_address_space(), " in the address space, by ulimit -v"),
-            (claim.device, self.free_bytes(), " under --max-memory" if limited else ""),
+            (claim.growth, self._free_under_limit(), " under --max-memory"),
+            (claim.device, self.device.free_bytes(), ""),
             (claim.host, host_free_bytes(), " on the host, its bookkeeping included"),
         ):
             if asked > free:
                 raise ResourceExhausted(
                     f"cache {name!r} asks for {asked} bytes, and {free} bytes are free{where}"
                 )
-
-    def _build(self, name: str, config: CacheConfig, memory_bytes: int) -> Cache:
-        with contextlib.suppress(MemoryError), contextlib.ExitStack() as undo:
-            store = Store(config, self.device, self._use_triton)
-            undo.callback(store.close)
-            cache = Cache(name, config, store, memory_bytes)
-            if free_address_space():  # Else the other caches would be the next to fail.
-                undo.pop_all()
-                return cache
-        raise ResourceExhausted(
-            f"cache {name!r} and its bookkeeping do not fit in the server's address space: "
-            "raise ulimit -v, or lower num_blocks"
-        )
 
     def _end_change(self, name: str, created: Cache | None = None) -> None:
         with self._changing:
@@ -150,7 +167,7 @@ class Registry:
         with self._changing:
             self._changing.wait_for(lambda: name not in self._claims)
             cache = self.get(name)
-            self._claims[name] = _Claim(cache.memory_bytes, host=0, address_space=0)
+            self._claims[name] = _Claim(cache.memory_bytes, 0, 0, cache.memory_bytes)
             del self._caches[name]
         try:
             cache.close(reason or NotFound(f"cache {name!r} has been deleted"))
@@ -159,24 +176,27 @@ class Registry:
         logger.info("deleted cache %r", name)
         return cache
 
-    def issue_ticket(self, cache: Cache) -> bytes:
-        ticket = secrets.token_bytes(32)
-        with self._tickets_lock:
-            if len(self._tickets) == _MOST_TICKETS:
-                del self._tickets[next(iter(self._tickets))]
-            expiry = time.monotonic() + TICKET_SECONDS
-            self._tickets[ticket] = cache.name, cache.header.incarnation, expiry
-        return ticket
 
-    def redeem(self, ticket: bytes) -> Cache:
-        with self._tickets_lock:
-            name, incarnation, expiry = self._tickets.pop(ticket, ("", 0, 0.0))
-        cache = self._caches.get(name)
-        if not cache or cache.header.incarnation != incarnation or time.monotonic() > expiry:
-            raise PermissionDenied("the ticket is unknown, used or expired: ask for a new one")
-        return cache
+def _check_replaceable(cache: Cache, config: CacheConfig, replaces_session: bool) -> None:
+    fixed = differences(without_session_settings(cache.config), without_session_settings(config))
+    if replaces_session and not fixed:
+        return
+    differing = fixed if replaces_session else differences(cache.config, config)
+    remedy = "delete it, or choose another name"
+    if not fixed:
+        remedy = f"configure it to keep its blocks, {remedy}"
+    elif replaces_session and cache.config.num_blocks != config.num_blocks:
+        remedy = f"ask for its {cache.config.num_blocks} blocks, {remedy}"
+    raise AlreadyExists(f"cache {cache.name!r} exists with another {differing}: {remedy}")
 
 
-def _differences(ours: CacheConfig, theirs: CacheConfig) -> str:
-    names = (field.name for field in CacheConfig.DESCRIPTOR.fields)
-    return ", ".join(name for name in names if getattr(ours, name) != getattr(theirs, name))
+def _build(name: str, build: Callable[[], _Built], undo: Callable[[_Built], None]) -> _Built:
+    with contextlib.suppress(MemoryError):
+        built = build()
+        if free_address_space():  # If none is left, the other caches would be the next to fail.
+            return built
+        undo(built)
+    raise ResourceExhausted(
+        f"cache {name!r} and its bookkeeping do not fit in the server's address space: "
+        "raise ulimit -v, or lower num_blocks"
+    )

@@ -78,13 +78,16 @@ class Server:
     def start(self) -> None:
         from kvkeeper.server.api.local_socket import LocalListener
         from kvkeeper.server.api.services import Services
+        from kvkeeper.server.auth.tickets import Tickets
 
         stack, access, ports, pool = self._stack, self._access, self._ports, self._pool
         stack.callback(pool.shutdown)
-        local = LocalListener(self._folder.listen(), self.registry, access.allows, pool)
+        self.tickets = tickets = Tickets()
+        local = LocalListener(self._folder.listen(), self.registry, tickets, access.allows, pool)
         stack.callback(local.close)
         loops = {"local-socket": local.run, "deadlines": self._watch}
-        # A server for each door, so that callers from the network cannot crowd out local ones.
+        # The socket and the port have a server each, so that
+        # callers from the network cannot crowd out local ones.
         servers = [grpc_server(pool)]
         servers[0].add_insecure_port(self._folder.grpc_address)
         self._folder.publish()
@@ -92,8 +95,9 @@ class Server:
             servers.append(tcp_server(pool, [access]))
             access.address = bind(servers[1], ports["listen"], access.tls)
             self.address = join_address(*access.address)
+        services = Services(self.registry, tickets, local.description)
         for server in servers:
-            server.add_generic_rpc_handlers(Services(self.registry, local.description).handlers())
+            server.add_generic_rpc_handlers(services.handlers())
         stack.callback(_stop, servers)
         stack.callback(self._close_caches)
         if self.settings.discovery:
@@ -148,7 +152,7 @@ class Server:
     def _enforce_deadlines(self, timeout: float) -> None:
         for cache in self.registry.caches():
             try:
-                cache.enforce_deadline(timeout)
+                cache.session.worker_calls.enforce_deadline(timeout)
             except Exception:  # The other caches still need their deadlines.
                 logger.exception("cannot enforce the deadline of cache %r", cache.name)
 

@@ -7,6 +7,7 @@ from kvkeeper.kernels.compiler.folders import writing_kernels
 from kvkeeper.server.devices import Device, open_device
 from kvkeeper.server.observability.logs import progress
 from kvkeeper.v1.config_pb2 import STATE_KIND_TEMPORAL, CacheConfig
+from kvkeeper.v1.errors import NotFound
 
 
 def warm_up(device: Device | None = None) -> None:
@@ -22,7 +23,7 @@ def warm_up(device: Device | None = None) -> None:
 
 def _build_a_small_cache(device: Device) -> None:
     from kvkeeper.kernels.backends import all_backends
-    from kvkeeper.server.session.parts import Store
+    from kvkeeper.server.cache import Cache
 
     config = CacheConfig(num_blocks=2, max_requests=1, max_batch_tokens=1, max_model_len=1)
     for name, backend in all_backends().items():
@@ -32,4 +33,5 @@ def _build_a_small_cache(device: Device) -> None:
             group.attention.dtype = "float32"
         else:
             group.recurrent.states.add(shape=[1], dtype="float32", kind=STATE_KIND_TEMPORAL)
-    Store(resolve(config), device, use_triton=device.is_cuda).close()
+    cache = Cache("warm-up", resolve(config), device, use_triton=device.is_cuda)
+    cache.close(NotFound("the cache has served its purpose"))

@@ -70,7 +70,7 @@ class WorkerChannel:
         try:
             self._channel.send(Hello(ticket=ticket, no_deadline=not deadline).SerializeToString())
             while True:
-                message, fds = self._channel.receive_with_fds(2)
+                message, fds = self._channel.receive_with_fds(4)
                 if not (welcome := Welcome.FromString(message)).wants_pidfd:
                     break
                 send_own_pidfd(self._channel)

@@ -45,18 +45,21 @@ class Mapping:
         # The arena is a storage of its own, since engines place their views by offsets into that.
         start, stop = welcome.arena_offset, welcome.arena_offset + config.arena_bytes
         if welcome.device != "cpu":
-            from kvkeeper.ipc.cuda_memory import CudaRegion
-
-            gpu = CudaRegion.open(os.dup(fds[1]), welcome.device_bytes, welcome.device)
-            with closing(gpu):
-                region, self.arena = gpu.tensor(), gpu.tensor(start, stop)
-        self._host = HostRegion.open(os.dup(fds[0]), welcome.host_bytes)
-        guard = ForkGuard("worker", in_child=partial(lease.disinherit, self._host))
-        host = torch.from_numpy(self._host.bytes)
+            self.arena = _map_gpu(fds[2], welcome.device_bytes, welcome.device, start, stop)
+            region = _map_gpu(fds[3], welcome.frames_device_bytes, welcome.device)
+        with ExitStack() as undo:
+            leased = undo.enter_context(
+                closing(HostRegion.open(os.dup(fds[0]), welcome.host_bytes))
+            )
+            frames = HostRegion.open(os.dup(fds[1]), welcome.frames_host_bytes)
+            undo.pop_all()
+        self._regions = leased, frames
+        guard = ForkGuard("worker", in_child=partial(_disinherit, *self._regions))
+        host = torch.from_numpy(frames.bytes)
         if welcome.device == "cpu":
-            region, self.arena = host, torch.from_numpy(self._host.bytes[start:stop])
+            region, self.arena = host, torch.from_numpy(leased.bytes[start:stop])
         # Without `surrender`, the lease lasts exactly as long as some tensor could write.
-        holding = self._host, self._lease, self.arena.device, guard
+        holding = *self._regions, self._lease, self.arena.device, guard
         self._release = weakref.finalize(self.arena.untyped_storage(), _release, *holding)
         self._release.atexit = False
         self.frames = [
@@ -91,10 +94,24 @@ class Mapping:
         self._release()
 
 
-def _release(host: HostRegion, number: int, device: torch.device, guard: ForkGuard) -> None:
+def _map_gpu(fd: int, nbytes: int, device: str, start: int = 0, stop: int | None = None) -> Tensor:
+    from kvkeeper.ipc.cuda_memory import CudaRegion
+
+    with closing(CudaRegion.open(os.dup(fd), nbytes, device)) as region:
+        return region.tensor(start, stop)
+
+
+def _disinherit(*regions: HostRegion) -> None:
+    for region in regions:
+        lease.disinherit(region)
+
+
+def _release(
+    leased: HostRegion, frames: HostRegion, number: int, device: torch.device, guard: ForkGuard
+) -> None:
     if guard.is_inherited:
         return
-    with closing(host):
+    with closing(leased), closing(frames):
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        lease.surrender(host.fd, number)
+        lease.surrender(leased.fd, number)

@@ -21,6 +21,7 @@ from kvkeeper.kernels.fill_ops import (
     add_lookup,
     add_ramp,
 )
+from kvkeeper.kernels.rules import first_needed_block
 from kvkeeper.kernels.tables import Int32s, Int64s, Tables
 from kvkeeper.v1.config_pb2 import CacheConfig, Group
 
@@ -47,9 +48,7 @@ def table_width(config: CacheConfig, group: Group) -> int:
 @helper
 def first_visible_page(group: np.record, position: int) -> int:
     """Blocks wholly left of a token's window may be another request's by now."""
-    if group.window == 0:
-        return 0
-    return max(position - group.window + 1, 0) // group.tokens_per_block * group.split  # type: ignore[no-any-return]
+    return first_needed_block(position, group.window, group.tokens_per_block) * group.split  # type: ignore[no-any-return]
 
 
 def _slot_arrays(config: CacheConfig, _: Group) -> list[Array]:

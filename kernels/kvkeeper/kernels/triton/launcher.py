@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from functools import cache
+from typing import Self
 
 import numpy as np
 import torch
@@ -70,6 +71,10 @@ class TritonLauncher:
             self._executor = new_executor(kernels, arena, frames, host_frames)
         except torch.OutOfMemoryError as error:
             raise ResourceExhausted(f"the kernels' work lists do not fit: {error}") from error
+
+    @property
+    def encoded(self) -> Self:
+        return self
 
     def build_frame(self, buffer_index: int) -> bytes:
         return _HOST_ARRAYS + self._frames.encode()

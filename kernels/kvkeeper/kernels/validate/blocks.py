@@ -6,7 +6,7 @@ from kvkeeper.config.limits import MAX_GROUPS, MAX_REQUESTS
 from kvkeeper.kernels.batch import Batch
 from kvkeeper.kernels.compiler.jit import helper, quotient
 from kvkeeper.kernels.cpu.addresses import prefetch
-from kvkeeper.kernels.parsed_step import Field, ParsedStep, size, values_of
+from kvkeeper.kernels.parsed_step import size, values_of
 from kvkeeper.kernels.tables import ZEROS, Kind, Tables
 from kvkeeper.kernels.validate.staged import (
     COPYING,
@@ -20,6 +20,7 @@ from kvkeeper.kernels.validate.staged import (
     refuse,
     within,
 )
+from kvkeeper.v1.codec.steps import Field, ParsedStep
 
 WHOLE_BLOCK, NO_SOURCE = 0, -1
 _CLAIMANTS = MAX_REQUESTS * MAX_GROUPS
@@ -74,9 +75,9 @@ def check_named_blocks(tables: Tables, staged: StagedUpdate, step: ParsedStep) -
 
 
 @helper
-def claimant(result: np.record, entry: np.record) -> int:
+def claimant(result: np.record, held: np.record) -> int:
     """The row * groups + group that writes a block in this step; negative if none does."""
-    return entry.claim - result.serial * _CLAIMANTS  # type: ignore[no-any-return]
+    return held.claim - result.serial * _CLAIMANTS  # type: ignore[no-any-return]
 
 
 @helper
@@ -84,13 +85,13 @@ def claim(
     tables: Tables, staged: StagedUpdate, block: int, row: int, group: int, state_tokens: int
 ) -> bool:
     """Makes this row and group the step's only writer of a block."""
-    result, entry = staged.result[0], tables.pool[np.uint32(block)]
+    result, held = staged.result[0], tables.pool[np.uint32(block)]
     if block == 0:
         return refuse(result, Fault.NULL_WRITE, Field.APPENDED_BLOCKS, row, 0, 0)
-    if claimant(result, entry) >= 0:
-        other = claimant(result, entry) // len(tables.groups)
+    if claimant(result, held) >= 0:
+        other = claimant(result, held) // len(tables.groups)
         return refuse(result, Fault.TWO_WRITERS, Field.APPENDED_BLOCKS, row, block, other)
-    entry.claim = result.serial * _CLAIMANTS + row * len(tables.groups) + group
+    held.claim = result.serial * _CLAIMANTS + row * len(tables.groups) + group
     own = staged.claims[np.uint32(result.claims)]
     own.block, own.content, own.state_tokens = block, tables.groups[group].content, state_tokens
     own.row, own.group = row, group
@@ -154,8 +155,8 @@ def claim_attention(tables: Tables, staged: StagedUpdate, step: ParsedStep, batc
                 if not claim(tables, staged, block, row, index, held):
                     return False
                 # Another dtype's bytes may read as NaN, which no mask hides.
-                entry = tables.pool[np.uint32(block)]
-                foreign = entry.content != group.content and entry.content != ZEROS
+                held = tables.pool[np.uint32(block)]
+                foreign = held.content != group.content and held.content != ZEROS
                 unused = at * group.tokens_per_block >= request.first
                 if foreign and unused and staged.prepared_at[block] < 2 * result.serial:
                     add_move(staged, PREPARING, WHOLE_BLOCK, NO_SOURCE, NO_SOURCE, block, 0)

@@ -4,12 +4,11 @@ blocks that those requests write. It runs only in a cache whose index has ever b
 
 from kvkeeper.kernels.batch import Batch
 from kvkeeper.kernels.compiler.jit import helper
-from kvkeeper.kernels.parsed_step import Field, ParsedStep, values_of
+from kvkeeper.kernels.parsed_step import values_of
 from kvkeeper.kernels.tables import CURRENT, UNKNOWN_TOKENS, Tables, past_blocks
 from kvkeeper.kernels.validate.blocks import claimant
 from kvkeeper.kernels.validate.staged import StagedUpdate
-
-_past_blocks = helper(past_blocks)
+from kvkeeper.v1.codec.steps import Field, ParsedStep
 
 
 @helper
@@ -50,13 +49,13 @@ def _origin_of_past(
         past = batch.requests[own.index].first if own.index >= 0 else past
     worst = CURRENT
     for index, group in enumerate(tables.groups):
-        start, stop = _past_blocks(group, past)
+        start, stop = past_blocks(group, past)
         start = start if whole else max(start, staged.cells[row, index].kept)
         for at in range(start, min(stop, tables.cells[row, index].length)):
-            entry = tables.pool[tables.block_ids[group.table_start + row * group.width + at]]
-            writer = claimant(result, entry) // len(tables.groups)
+            held = tables.pool[tables.block_ids[group.table_start + row * group.width + at]]
+            writer = claimant(result, held) // len(tables.groups)
             is_anothers = writer >= 0 and writer != row
-            worst = max(worst, tables.rows[writer].origin if is_anothers else entry.origin)
+            worst = max(worst, tables.rows[writer].origin if is_anothers else held.origin)
     return worst
 
 
@@ -65,6 +64,6 @@ def _mark_declared_writes(tables: Tables, serial: int, row: int, first: int) -> 
     """What the worker writes in a request's blocks, from its first token on, is that request's."""
     for index, group in enumerate(tables.groups):
         for at in range(first // group.tokens_per_block, tables.cells[row, index].length):
-            entry = tables.pool[tables.block_ids[group.table_start + row * group.width + at]]
-            if entry.written_at == serial and entry.state_tokens == UNKNOWN_TOKENS:
-                entry.origin = tables.rows[row].origin
+            held = tables.pool[tables.block_ids[group.table_start + row * group.width + at]]
+            if held.written_at == serial and held.state_tokens == UNKNOWN_TOKENS:
+                held.origin = tables.rows[row].origin

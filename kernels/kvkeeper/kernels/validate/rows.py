@@ -2,11 +2,12 @@
 
 from kvkeeper.config.limits import HASH_BYTES
 from kvkeeper.kernels.compiler.jit import helper
-from kvkeeper.kernels.parsed_step import Field, ParsedStep, size, values_of
+from kvkeeper.kernels.parsed_step import size, values_of
 from kvkeeper.kernels.tables import Kind, Tables
 from kvkeeper.kernels.validate.staged import NO_ROW, Fault, StagedUpdate, refuse, touch, within
+from kvkeeper.v1.codec.steps import Field, ParsedStep
 
-# (column, the column that it runs parallel to, whether it may be empty instead)
+# (field, the field that it runs parallel to, whether it may be empty instead)
 _PARALLEL = tuple(
     (field.value, leader.value, int(optional))
     for field, leader, optional in (

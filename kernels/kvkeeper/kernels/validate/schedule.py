@@ -4,9 +4,10 @@ import numpy as np
 
 from kvkeeper.kernels.batch import Batch, choose_cuts, pad, summarize
 from kvkeeper.kernels.compiler.jit import helper
-from kvkeeper.kernels.parsed_step import Field, ParsedStep, size, values_of
+from kvkeeper.kernels.parsed_step import size, values_of
 from kvkeeper.kernels.tables import Tables
 from kvkeeper.kernels.validate.staged import NO_ROW, Fault, StagedUpdate, refuse, touch, within
+from kvkeeper.v1.codec.steps import Field, ParsedStep
 
 INT32_MAX = 2**31 - 1
 

@@ -1,4 +1,4 @@
-"""A step under check: the rows as it would leave them, and why it is refused."""
+"""The staged update: the rows as a step would leave them, and why it is refused if it is."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from kvkeeper.kernels.compiler.jit import helper
 from kvkeeper.kernels.moves import MOVE, MOVE_FIELDS, SET, SHIFT, SOURCE, TARGET, TEMPORAL_SOURCE
-from kvkeeper.kernels.parsed_step import Field
 from kvkeeper.kernels.tables import CELL, Int32s, Int64s, Records, Tables, copy_cell, record
+from kvkeeper.v1.codec.steps import Field
 
 
 class Fault(IntEnum):
@@ -45,24 +45,24 @@ ZEROING, COPYING, PREPARING = range(3)
 PHASES = 3
 
 STAGED_ROW = record(
-    serial="i8",  # the rest is stale unless this is the step's
+    serial="i8",  # The other fields are stale unless this is the step's serial.
     admitted_serial="i8",
     computed="i8",
-    index="i4",  # in the batch; -1 if the request sits the step out
+    index="i4",  # Its place in the batch, or -1 if the request sits the step out.
     embedded_to="i4",
     appended="b1",
-    has_jumped="b1",  # the step starts it past the tokens that it had
+    has_jumped="b1",  # The step starts it past the tokens that it had.
 )
-CLAIM = record(  # a request's write, and what the block then holds, as in BLOCK
+CLAIM = record(  # A request's write, and what the block then holds, as in BLOCK.
     block="u4", row="u4", state_tokens="i4", content="i1", group="i1"
 )
 CHECK_RESULT = record(
-    serial="i8",  # counts checks, refused ones too
-    has_dropped="b1",  # whether the index has ever been dropped
-    rows="i8",
-    claims="i8",
-    origin="i8",  # the worst among the step's prefix hits, once it is committed
-    fault="i8",
+    serial="i8",  # That of the step.
+    rows="i8",  # How many of `touched` are in use.
+    claims="i8",  # How many of `claims` are in use.
+    overwritten="i8",  # How many of `overwritten` are in use.
+    origin="i8",  # The worst among the step's prefix hits, once it is committed.
+    fault="i8",  # This and the rest say why the step is refused.
     field="i8",
     row="i8",
     value="i8",
@@ -71,12 +71,13 @@ CHECK_RESULT = record(
 
 
 class StagedUpdate(NamedTuple):
-    result: Records  # [1] TALLY
-    rows: Records  # [max_requests] DRAFT_ROW
+    result: Records  # [1] CHECK_RESULT
+    rows: Records  # [max_requests] STAGED_ROW
     cells: Records  # [max_requests, groups] CELL
-    touched: NDArray[np.uint32]  # the rows in use
+    touched: NDArray[np.uint32]  # [max_requests] the rows that the step changes
     prepared_at: Int64s  # [num_blocks] twice the last serial that zeroed it, plus 1 if copied to
     claims: Records  # [num_blocks] CLAIM, for the blocks that requests write
+    overwritten: Int32s  # [num_blocks] the written blocks that have entries in the index
     moves: Int32s  # [PHASES, num_blocks, 5]
     num_moves: Int64s  # [PHASES]
 
@@ -94,6 +95,7 @@ def new_staged_update(tables: Tables) -> StagedUpdate:
         touched=np.zeros(num_rows, np.uint32),
         prepared_at=np.zeros(num_blocks, np.int64),
         claims=np.zeros(num_blocks, CLAIM),
+        overwritten=np.zeros(num_blocks, np.int32),
         moves=new_moves(tables),
         num_moves=np.zeros(PHASES, np.int64),
     )
@@ -117,7 +119,7 @@ def within(result: np.record, field: Field, row: int, value: int, low: int, high
 
 @helper
 def touch(tables: Tables, staged: StagedUpdate, row: int, field: Field, must_be_live: bool) -> bool:
-    """Brings a row into the draft, unless it is there already."""
+    """Brings a row into the staged update, unless it is there already."""
     result = staged.result[0]
     if not 0 <= row < len(tables.rows):
         return refuse(result, Fault.NO_SUCH_ROW, field, NO_ROW, row, len(tables.rows))
@@ -147,7 +149,7 @@ def block_at(
     cell: np.record,
     block_index: int,
 ) -> int:
-    """A row's entry as the step would leave it."""
+    """The block at this index of a row, as the step would leave it."""
     if block_index < cell.kept:
         return block_ids[np.uint64(group.table_start + row * group.width + block_index)]  # type: ignore[no-any-return]
     return appended[cell.fresh + block_index - cell.kept]  # type: ignore[no-any-return]

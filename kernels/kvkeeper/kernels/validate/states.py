@@ -1,14 +1,14 @@
 """Where recurrent state moves, before and after a forward pass.
 
-A request's state lies at a column of its row, `accepted - 1` tokens into what the last step wrote:
-that many rows into the conv window there, and that many columns on for the temporal state.
-A move brings it to a column's start. docs/recurrent-state.md has the contract with the kernels.
+A request's state lies in a block of its row, `accepted - 1` tokens into what the last step wrote:
+that many rows into the conv window there, and that many blocks on for the temporal state.
+A move brings it to a block's start. docs/recurrent-state.md has the contract with the kernels.
 """
 
 from kvkeeper.kernels.batch import Batch
 from kvkeeper.kernels.compiler.jit import helper, jit, quotient
 from kvkeeper.kernels.moves import SOURCE, TARGET, TEMPORAL_SOURCE
-from kvkeeper.kernels.parsed_step import Field, ParsedStep, values_of
+from kvkeeper.kernels.parsed_step import values_of
 from kvkeeper.kernels.tables import Int32s, Kind, Tables
 from kvkeeper.kernels.validate.blocks import claim, claimant, has_blocks, tokens_held
 from kvkeeper.kernels.validate.staged import (
@@ -20,6 +20,7 @@ from kvkeeper.kernels.validate.staged import (
     refuse,
     within,
 )
+from kvkeeper.v1.codec.steps import Field, ParsedStep
 
 
 @helper
@@ -79,13 +80,13 @@ def check_pre_copies(tables: Tables, staged: StagedUpdate) -> bool:
 
 
 @jit
-def settle(
+def apply_accepted(
     tables: Tables, staged: StagedUpdate, batch: Batch, accepted: memoryview, reordered: Int32s
 ) -> bool:
     """Applies a worker's accepted counts, and plans the post-copies as the PREPARING phase.
 
     `reordered` gets the counts in the step's own order.
-    No step is checked while one with drafts runs, so the rows are still this batch's.
+    No step is validated while one with drafts runs, so the rows are still this batch's.
     """
     result, requests = staged.result[0], batch.requests[: batch.header[0].num_requests]
     for i, request in enumerate(requests):

@@ -1,8 +1,10 @@
-"""Runs every check of a step, then commits it."""
+"""Validates a step against a staged update, and commits that update if all of it is sound."""
+
+import numpy as np
 
 from kvkeeper.kernels.batch import Batch
 from kvkeeper.kernels.compiler.jit import helper, jit
-from kvkeeper.kernels.parsed_step import Field, ParsedStep, values_of
+from kvkeeper.kernels.parsed_step import values_of
 from kvkeeper.kernels.tables import (
     CURRENT,
     FOREIGN,
@@ -23,14 +25,17 @@ from kvkeeper.kernels.validate.rows import append_blocks, check_lengths, release
 from kvkeeper.kernels.validate.schedule import place_embeddings, schedule, shape_batch
 from kvkeeper.kernels.validate.staged import StagedUpdate
 from kvkeeper.kernels.validate.states import check_pre_copies, claim_states
+from kvkeeper.v1.codec.steps import Field, ParsedStep
 
 
 @jit
-def check(tables: Tables, staged: StagedUpdate, step: ParsedStep, batch: Batch) -> bool:
-    """Fills the draft and the batch. On False, the draft's tally says why the step is refused."""
+def validate(
+    tables: Tables, staged: StagedUpdate, step: ParsedStep, batch: Batch, serial: int
+) -> bool:
+    """Fills the staged update and the batch. On False, the update's result has the fault."""
     result = staged.result[0]
-    result.serial += 1
-    result.rows = result.claims = result.origin = 0
+    result.serial = serial
+    result.rows = result.claims = result.overwritten = result.origin = 0
     staged.num_moves[:] = 0
     if not (
         check_lengths(tables, staged, step)
@@ -77,39 +82,56 @@ def _commit_rows(tables: Tables, staged: StagedUpdate, step: ParsedStep, batch: 
 
 
 @helper
-def _commit_blocks(tables: Tables, staged: StagedUpdate, step: ParsedStep, batch: Batch) -> None:
-    """Records what each written block will hold. That also cancels its index entries."""
-    serial, pool = staged.result[0].serial, tables.pool
+def _mark_written(staged: StagedUpdate, held: np.record, block: int, content: int) -> None:
+    result = staged.result[0]
+    if held.newest_entry and held.written_at != result.serial:
+        staged.overwritten[result.overwritten] = block
+        result.overwritten += 1
+    held.written_at, held.content = result.serial, content
+
+
+@helper
+def _commit_blocks(
+    tables: Tables, staged: StagedUpdate, step: ParsedStep, batch: Batch, has_dropped: bool
+) -> None:
+    """Records what each written block will hold."""
+    result, pool = staged.result[0], tables.pool
     for block in values_of(step, Field.ZEROED_BLOCKS):
-        entry = pool[block]
-        entry.written_at, entry.content, entry.state_tokens = serial, ZEROS, 0
-        entry.claimed_by, entry.origin = NOBODY, CURRENT
+        held = pool[block]
+        _mark_written(staged, held, block, ZEROS)
+        held.claimed_by, held.state_tokens, held.origin = NOBODY, 0, CURRENT
     sources = values_of(step, Field.COPY_SOURCES)
     for i, block in enumerate(values_of(step, Field.COPY_TARGETS)):
-        entry, source = pool[block], pool[sources[i]]
-        entry.written_at, entry.content = serial, source.content
-        entry.claimed_by, entry.state_tokens = NOBODY, source.state_tokens
-        entry.group, entry.origin = source.group, source.origin
+        held, source = pool[block], pool[sources[i]]
+        _mark_written(staged, held, block, source.content)
+        held.claimed_by, held.state_tokens = NOBODY, source.state_tokens
+        held.group, held.origin = source.group, source.origin
     for block in values_of(step, Field.WRITTEN_BLOCKS):
-        entry = pool[block]
-        entry.written_at, entry.content, entry.state_tokens = serial, FOREIGN, UNKNOWN_TOKENS
-        entry.claimed_by, entry.origin = NOBODY, CURRENT
-    if staged.result[0].has_dropped:
+        held = pool[block]
+        _mark_written(staged, held, block, FOREIGN)
+        held.claimed_by, held.state_tokens, held.origin = NOBODY, UNKNOWN_TOKENS, CURRENT
+    if has_dropped:
         trace_origins(tables, staged, step, batch)
-    for claim in staged.claims[: staged.result[0].claims]:
-        entry = pool[claim.block]
+    for claim in staged.claims[: result.claims]:
+        held = pool[claim.block]
         # The worker may put more in a block that it has declared than its requests do.
-        if entry.written_at != serial or entry.state_tokens != UNKNOWN_TOKENS:
-            entry.state_tokens = claim.state_tokens
-        entry.written_at, entry.content = serial, claim.content
-        entry.claimed_by = claimant(staged.result[0], entry)
-        entry.group, entry.origin = claim.group, tables.rows[claim.row].origin
+        if held.written_at != result.serial or held.state_tokens != UNKNOWN_TOKENS:
+            held.state_tokens = claim.state_tokens
+        _mark_written(staged, held, claim.block, claim.content)
+        held.claimed_by = claimant(result, held)
+        held.group, held.origin = claim.group, tables.rows[claim.row].origin
 
 
 @jit
-def commit(tables: Tables, staged: StagedUpdate, step: ParsedStep, batch: Batch) -> int:
-    """Applies the step that `check` has just passed. Counts its moves."""
+def commit(
+    tables: Tables, staged: StagedUpdate, step: ParsedStep, batch: Batch, has_dropped: bool
+) -> tuple[int, int]:
+    """Applies the step that `validate` has just passed.
+
+    `has_dropped` says whether the index has ever been dropped. Returns the number of moves, and of
+    the blocks in `staged.overwritten`, whose entries the caller must remove from the index.
+    """
     _commit_rows(tables, staged, step, batch)
     if len(tables.groups):
-        _commit_blocks(tables, staged, step, batch)
-    return staged.num_moves.sum()  # type: ignore[no-any-return]
+        _commit_blocks(tables, staged, step, batch, has_dropped)
+    return staged.num_moves.sum(), staged.result[0].overwritten

@@ -32,8 +32,8 @@ class Entries(NamedTuple):
         return cls(groups_, blocks_, tokens_, hashes_from(hashes))
 
     def to_message(self) -> IndexEntries:
-        fields = zip(_ENTRY_TAGS.values(), self, strict=True)
-        return IndexEntries.FromString(b"".join(sized(tag, each.tobytes()) for tag, each in fields))
+        payloads = map(np.ndarray.tobytes, (self.groups, self.blocks, self.num_tokens, self.hashes))
+        return IndexEntries.FromString(b"".join(map(sized, _ENTRY_TAGS.values(), payloads)))
 
 
 def hashes_from(joined: bytes | memoryview) -> NDArray[np.uint8]:
@@ -43,7 +43,7 @@ def hashes_from(joined: bytes | memoryview) -> NDArray[np.uint8]:
 
 
 def blocks_from_message(message: BlockList) -> NDArray[np.int32]:
-    return np.frombuffer(*_payloads(message), np.int32)
+    return np.frombuffer(_payloads(message)[0], np.int32)
 
 
 def blocks_to_message(blocks: NDArray[np.int32]) -> BlockList:

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from kvkeeper.config.limits import MAX_CONNECTIONS
 from kvkeeper.ipc.channel import Channel
 from kvkeeper.server.api.streams import serve_scheduler, serve_worker
+from kvkeeper.server.auth.tickets import Tickets
 from kvkeeper.server.peers import SocketPeer, refused
 from kvkeeper.server.registry import Registry
 from kvkeeper.v1.cache_pb2 import LocalSocket
@@ -31,6 +32,7 @@ class LocalListener:
         self,
         listener: socket.socket,
         registry: Registry,
+        tickets: Tickets,
         allows: Callable[[socket.socket], bool],
         pool: Executor,
     ) -> None:
@@ -38,7 +40,7 @@ class LocalListener:
             path=listener.getsockname(), greeting=secrets.token_bytes(16)
         )
         self._listener, self._registry, self._allows = listener, registry, allows
-        self._pool = pool
+        self._tickets, self._pool = tickets, pool
         self._room = threading.Semaphore(MAX_CONNECTIONS)
         self._closed = threading.Event()
 
@@ -79,7 +81,8 @@ class LocalListener:
                 requests = iter(channel.receive, None)
                 serve_scheduler(self._registry, hello.join, requests, peer)
             else:
-                serve_worker(self._registry.redeem(hello.ticket), peer, not hello.no_deadline)
+                session = self._tickets.redeem(hello.ticket)
+                serve_worker(session.worker_calls, peer, not hello.no_deadline)
         except KvkeeperError as error:
             peer.send(Welcome(refused=refused(error)).SerializeToString())
 

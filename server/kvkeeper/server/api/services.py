@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import grpc
@@ -13,28 +14,40 @@ from google.protobuf.message_factory import GetMessageClass
 from kvkeeper.config.limits import MAX_NAME_BYTES
 from kvkeeper.config.version import VERSION
 from kvkeeper.server.api.streams import serve_scheduler
+from kvkeeper.server.auth.tickets import Tickets
 from kvkeeper.server.observability.logs import progress
 from kvkeeper.server.peers import QueuePeer, hang_up
 from kvkeeper.server.registry import Registry
-from kvkeeper.server.store.index import oldest_first
 from kvkeeper.v1 import cache_pb2, step_pb2
+from kvkeeper.v1.codec.entries import blocks_to_message, hashes_from
 from kvkeeper.v1.errors import Aborted, InvalidArgument, KvkeeperError, error_for
 
 SERVICES = (
     *cache_pb2.DESCRIPTOR.services_by_name.values(),
     *step_pb2.DESCRIPTOR.services_by_name.values(),
 )
-_ENTRIES_PER_MESSAGE = 1 << 15  # Well within the 4 MiB that clients take by default.
+_BLOCKS_PER_MESSAGE = 1 << 18  # Well within the 4 MiB that clients take by default.
 
 
 class Services:
-    def __init__(self, registry: Registry, socket: cache_pb2.LocalSocket) -> None:
-        self._registry, self._socket = registry, socket
+    def __init__(self, registry: Registry, tickets: Tickets, socket: cache_pb2.LocalSocket) -> None:
+        self._registry, self._tickets, self._socket = registry, tickets, socket
 
     def CreateCache(self, request: cache_pb2.CreateCacheRequest) -> cache_pb2.CreateCacheResponse:
         with progress(f"creating cache {request.name[:MAX_NAME_BYTES]!r}"):
             cache, created = self._registry.create(request.name, request.config)
         return cache_pb2.CreateCacheResponse(
+            header=cache.header, cache=cache.describe(), created=created
+        )
+
+    def ConfigureCache(
+        self, request: cache_pb2.ConfigureCacheRequest
+    ) -> cache_pb2.ConfigureCacheResponse:
+        with progress(f"configuring cache {request.name[:MAX_NAME_BYTES]!r}"):
+            cache, created = self._registry.create(
+                request.name, request.config, replaces_session=True
+            )
+        return cache_pb2.ConfigureCacheResponse(
             header=cache.header, cache=cache.describe(), created=created
         )
 
@@ -58,55 +71,63 @@ class Services:
     ) -> cache_pb2.AttachWorkerResponse:
         cache = self._registry.get(request.cache)
         cache.check_fingerprint(request.model_fingerprint)
-        ticket = self._registry.issue_ticket(cache)
+        session = cache.session
+        ticket = self._tickets.issue(session)
         return cache_pb2.AttachWorkerResponse(
-            header=cache.header, config=cache.config, socket=self._socket, ticket=ticket
+            header=session.header, config=session.config, socket=self._socket, ticket=ticket
         )
 
     def ListRequests(
         self, request: cache_pb2.ListRequestsRequest
     ) -> cache_pb2.ListRequestsResponse:
-        cache = self._registry.get(request.cache)
-        return cache_pb2.ListRequestsResponse(header=cache.header, requests=cache.live_requests())
+        with self._registry.get(request.cache).locked() as session:
+            header, requests = session.header, session.live_requests()
+        return cache_pb2.ListRequestsResponse(header=header, requests=requests)
 
     def ReadIndex(
         self, request: cache_pb2.ReadIndexRequest
     ) -> Iterator[cache_pb2.ReadIndexResponse]:
         cache = self._registry.get(request.cache)
-        header, entries = cache.index_entries()
-        entries = oldest_first(entries)
-        for start in range(0, max(len(entries), 1), _ENTRIES_PER_MESSAGE):
-            part = entries[start : start + _ENTRIES_PER_MESSAGE]
-            columns = cache_pb2.IndexEntries(
-                groups=part["group"].tolist(),
-                blocks=part["block"].tolist(),
-                num_tokens=part["tokens"].tolist(),
-                hashes=part["hash"].tobytes(),
-            )
-            yield cache_pb2.ReadIndexResponse(header=header, entries=columns)
+        header, reader = cache.index_reader(request.since_revision, request.incarnation)
+        response = partial(
+            cache_pb2.ReadIndexResponse,
+            header=header,
+            revision=reader.revision,
+            only_changes=reader.only_changes,
+        )
+        blocks = reader.blocks()
+        for start in range(0, len(blocks) if reader.only_changes else 0, _BLOCKS_PER_MESSAGE):
+            part = blocks[start : start + _BLOCKS_PER_MESSAGE]
+            yield response(changed_blocks=blocks_to_message(part))
+        for entries in reader.pages(blocks):
+            yield response(entries=entries.to_message())
+
+    def LookupIndex(self, request: cache_pb2.LookupIndexRequest) -> cache_pb2.LookupIndexResponse:
+        cache = self._registry.get(request.cache)
+        header, blocks = cache.look_up(request.group, hashes_from(request.hashes))
+        return cache_pb2.LookupIndexResponse(header=header, blocks=blocks_to_message(blocks))
 
     def DropIndex(self, request: cache_pb2.DropIndexRequest) -> cache_pb2.DropIndexResponse:
-        cache = self._registry.get(request.cache)
-        cache.drop_index()
-        return cache_pb2.DropIndexResponse(header=cache.header)
+        with self._registry.get(request.cache).locked() as session:
+            session.drop_index()
+            return cache_pb2.DropIndexResponse(header=session.header)
 
     def OpenSession(self, request: step_pb2.OpenSessionRequest) -> step_pb2.OpenSessionResponse:
         cache = self._registry.get(request.cache)
         cache.check_fingerprint(request.model_fingerprint)
-        response = cache.open_session()
+        response = cache.session.scheduler_calls.open()
         response.cache.CopyFrom(cache.describe())
         response.socket.CopyFrom(self._socket)
         return response
 
     def EndEpoch(self, request: step_pb2.EndEpochRequest) -> step_pb2.EndEpochResponse:
-        cache = self._registry.get(request.cache)
-        ended = cache.end_epoch(request.session, request.epoch, request.reason)
-        return step_pb2.EndEpochResponse(header=cache.header, ended=ended)
+        calls = self._registry.get(request.cache).session.scheduler_calls
+        return calls.end_epoch(request.session, request.epoch, request.reason)
 
     def RunStep(self, request: step_pb2.RunStepRequest) -> step_pb2.RunStepResponse:
         cache, peer = self._registry.get(request.cache), QueuePeer()
         streamed = step_pb2.StreamStepsRequest(step=request.step)
-        cache.submit_without_session(streamed.SerializeToString(), peer)
+        cache.session.scheduler_calls.submit_alone(streamed.SerializeToString(), peer)
         response = step_pb2.StreamStepsResponse.FromString(next(iter(peer)))
         peer.close()
         match response.WhichOneof("response"):
@@ -137,25 +158,19 @@ class Services:
             if not first.HasField("join"):
                 raise DecodeError
             serve_scheduler(self._registry, first.join, requests, peer)
-            # A client that has finished sending still gets its answers.
-            with contextlib.suppress(KvkeeperError):
-                self._registry.get(first.join.cache).wait_for_answers(peer)
         except DecodeError:
             hang_up(peer, InvalidArgument("join: the first request must have one"))
         except grpc.RpcError:
-            pass
-        finally:
             peer.close()
+        except BaseException:
+            peer.close()
+            raise
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         return [
             grpc.method_handlers_generic_handler(
                 service.full_name,
-                {
-                    method.name: self._handler(method)
-                    for method in service.methods
-                    if hasattr(self, method.name)
-                },
+                {method.name: self._handler(method) for method in service.methods},
             )
             for service in SERVICES
         ]

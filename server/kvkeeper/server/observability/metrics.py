@@ -44,7 +44,10 @@ _GAUGES: dict[str, tuple[str, Callable[[Cache, CacheStatus], int]]] = {
 }
 _COUNTERS: dict[str, tuple[str, Callable[[Cache], int]]] = {
     "steps": ("Finished steps.", lambda c: c.stats.steps),
-    "prefix_hit_tokens": ("Tokens already computed at admission.", lambda c: c.prefix_hit_tokens),
+    "prefix_hit_tokens": (
+        "Tokens already computed at admission.",
+        lambda c: c.stats.prefix_hit_tokens,
+    ),
     "moved_bytes": ("Bytes of blocks and states zeroed or copied.", lambda c: c.stats.bytes_moved),
     "dropped_index_entries": (
         "Published hashes left out because their block did not hold that prefix.",
@@ -53,7 +56,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[Cache], int]]] = {
 }
 _SPLIT_COUNTERS: dict[str, tuple[str, str, Callable[[Cache], Mapping[str, int]]]] = {
     "tokens": (
-        "Tokens in accepted steps.",
+        "Tokens in finished steps.",
         "kind",
         lambda c: {"prefill": c.stats.prefill_tokens, "decode": c.stats.decode_tokens},
     ),

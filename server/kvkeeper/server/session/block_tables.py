@@ -1,4 +1,4 @@
-"""A cache's rows and blocks, and the only code that changes them."""
+"""A session's rows, and the calls into the compiled validation that changes them."""
 
 from collections.abc import Sequence
 
@@ -10,15 +10,16 @@ from kvkeeper.kernels.batch import new_batch
 from kvkeeper.kernels.compiler.jit import entry
 from kvkeeper.kernels.fill_ops import new_fill_ops
 from kvkeeper.kernels.moves import Moves
-from kvkeeper.kernels.parsed_step import Field
-from kvkeeper.kernels.tables import FOREIGN, OTHER_MODEL, Int32s, new_tables
+from kvkeeper.kernels.tables import OTHER_MODEL, Int32s, new_tables
 from kvkeeper.kernels.validate.staged import PREPARING, new_moves, new_staged_update
-from kvkeeper.kernels.validate.states import settle
-from kvkeeper.kernels.validate.step import check, commit
+from kvkeeper.kernels.validate.states import apply_accepted
+from kvkeeper.kernels.validate.step import commit, validate
 from kvkeeper.server.session.refusals import refusal
-from kvkeeper.server.session.request_table import RequestTable
-from kvkeeper.server.session.scanner import Scanner
+from kvkeeper.server.session.request_table import RequestTable, admitted_ids
+from kvkeeper.server.session.step import PendingStep, blank_step
+from kvkeeper.server.store.block_store import BlockStore
 from kvkeeper.v1.cache_pb2 import BlockList, LiveRequest
+from kvkeeper.v1.codec.steps import Field
 from kvkeeper.v1.config_pb2 import CacheConfig
 from kvkeeper.v1.errors import InvalidArgument
 
@@ -27,90 +28,85 @@ _NUM_REQUESTS = HEADER_FIELDS.index("num_requests")
 
 
 class BlockTables:
-    def __init__(self, config: CacheConfig, scanner: Scanner) -> None:
-        self.tables = tables = new_tables(config)
+    def __init__(self, config: CacheConfig, store: BlockStore) -> None:
+        self.tables = tables = new_tables(config, store.pool)
+        self.requests = RequestTable()
         self.fill_ops = new_fill_ops(fill_op_capacity(config))
         self.batches = [new_batch(tables) for _ in range(NUM_BUFFERS)]
+        """The batch of each frame buffer."""
         self.headers = [batch.header.view(np.int32).data for batch in self.batches]
-        """The server's own copy of each slot's header."""
-        self.request_table = RequestTable(scanner)
-        self.serial = 0
-        """Of the last step checked."""
-        self._scanner = scanner
+        """The batches' headers, in a form that Python reads quickly."""
+        self._store = store
         staged = new_staged_update(tables)
-        # A step's moves wait for the step before, so each slot has room for its own.
-        self._drafts = [staged._replace(moves=new_moves(tables)) for _ in range(NUM_STEP_BUFFERS)]
-        self._phases = [list(each.moves) for each in self._drafts]
-        self._tally = staged.result[0]
-        self._num_moves = staged.num_moves.data
+        # A step's moves wait for the step before, so each buffer has room for its own.
+        self._staged = [staged._replace(moves=new_moves(tables)) for _ in range(NUM_STEP_BUFFERS)]
+        self._phases = [list(each.moves) for each in self._staged]
+        self._result, self._num_moves = staged.result[0], staged.num_moves.data
         self._reordered = np.zeros(config.max_requests, np.int32)
-        self._reordered_view = self._reordered.data
-        arguments = tables, staged, scanner.columns, self.batches[0]
-        self._check = entry(check, *arguments)
-        self._commit = entry(commit, *arguments)
-        self._settle = entry(
-            settle, tables, staged, self.batches[0], memoryview(b"").cast("i"), self._reordered
+        arguments = tables, staged, blank_step(), self.batches[0]
+        self._validate = entry(validate, *arguments, 0)
+        self._commit = entry(commit, *arguments, False)
+        counts = memoryview(b"").cast("i")
+        self._apply_accepted = entry(
+            apply_accepted, tables, staged, self.batches[0], counts, self._reordered
         )
 
-    def apply(self, message: bytes, buffer_index: int) -> Sequence[Moves]:
-        """Applies the scanned step, or raises and changes nothing.
+    def apply(self, step: PendingStep, buffer_index: int) -> Sequence[Moves]:
+        """Validates a step and applies it, or else raises and changes nothing.
 
-        Fills the slot's batch, and returns the phases of moves that have work.
+        It fills that buffer's batch, and returns the phases of moves that have work.
         """
-        scanner, tables, batch = self._scanner, self.tables, self.batches[buffer_index]
-        staged = self._drafts[buffer_index]
-        self.serial += 1
-        if not self._check(tables, staged, scanner.columns, batch):
-            raise refusal(
-                self._tally, self.request_table.ids | self.request_table.newcomers(message)
-            )
-        if scanner.sizes[_RELEASED_ROWS] or scanner.sizes[_ADMITTED_IDS]:
-            self.request_table.update(message)
-        if not self._commit(tables, staged, scanner.columns, batch):
+        store, tables, parsed = self._store, self.tables, step.parsed
+        staged, batch = self._staged[buffer_index], self.batches[buffer_index]
+        if not self._validate(tables, staged, parsed, batch, store.next_serial()):
+            raise refusal(self._result, self.requests.ids | admitted_ids(step))
+        if step.sizes[_RELEASED_ROWS] or step.sizes[_ADMITTED_IDS]:
+            self.requests.update(step)
+        has_moves, overwritten = self._commit(tables, staged, parsed, batch, store.generation > 1)
+        if overwritten:
+            store.index.remove(staged.overwritten[:overwritten])
+        if not has_moves:
             return ()
-        return [moves[:n] for moves, n in zip(self._phases[buffer_index], self._num_moves) if n]  # noqa: B905
+        phases = zip(self._phases[buffer_index], self._num_moves)  # noqa: B905
+        return [moves[:count] for moves, count in phases if count]
 
     @property
     def hits_other_model(self) -> bool:
         """Whether the step just applied goes on from blocks that another model wrote."""
-        return bool(self._tally["origin"] == OTHER_MODEL)
+        return bool(self._result["origin"] == OTHER_MODEL)
 
     def outdate(self, origin: int) -> None:
-        """Marks all that has been computed so far, and so all that will be computed from it."""
-        pool, rows = self.tables.pool, self.tables.rows
-        self._tally["has_dropped"] = True
-        for origins, is_used in (
-            (pool["origin"], pool["written_at"] > 0),
-            (rows["origin"], rows["computed"] > 0),
-        ):
-            np.maximum(origins, origin, out=origins, where=is_used)
+        """Marks every request that has computed tokens, and so all that it will compute."""
+        rows = self.tables.rows
+        np.maximum(rows["origin"], origin, out=rows["origin"], where=rows["computed"] > 0)
 
-    def settle(self, buffer_index: int, counts: bytes) -> tuple[bytes, Sequence[Moves]]:
-        """Takes a worker's accepted counts, in batch order. Returns them in the step's order, and
-        the post-copies.
+    def apply_accepted(self, buffer_index: int, counts: bytes) -> tuple[bytes, Sequence[Moves]]:
+        """Takes a worker's accepted counts, in the batch's order.
+
+        Returns them in the step's order, and the post-copies.
         """
-        batch, staged = self.batches[buffer_index], self._drafts[buffer_index]
-        accepted, num_requests = (
-            memoryview(counts).cast("i"),
-            self.headers[buffer_index][_NUM_REQUESTS],
-        )
-        if len(accepted) != num_requests:
+        batch, staged = self.batches[buffer_index], self._staged[buffer_index]
+        accepted = memoryview(counts).cast("i")
+        if len(accepted) != (num_requests := self.headers[buffer_index][_NUM_REQUESTS]):
             raise InvalidArgument(f"{len(accepted)} accepted counts for {num_requests} requests")
-        if not self._settle(self.tables, staged, batch, accepted, self._reordered):
-            requests = batch.requests[:num_requests]
-            row, count = int(staged.result["row"][0]), staged.result["value"][0]
-            request = requests[requests["row"] == row][0]
-            # A step sent ahead may have given the row away.
-            is_live = self.tables.rows["admitted_serial"][row] == request["admitted_serial"]
-            ids = self.request_table.ids
-            name = f"request {ids[row]!r}" if is_live else f"the request that was in row {row}"
-            drafts = request["drafts"]
-            raise InvalidArgument(
-                f"{name}: accepted: {count} is outside 1 to {1 + drafts}, for {drafts} drafts"
-            )
+        if not self._apply_accepted(self.tables, staged, batch, accepted, self._reordered):
+            raise self._wrong_count(batch.requests[:num_requests])
         num_moves = self._num_moves[PREPARING]
         moves = [self._phases[buffer_index][PREPARING][:num_moves]] if num_moves else ()
-        return self._reordered_view[:num_requests].tobytes(), moves
+        return self._reordered[:num_requests].tobytes(), moves
+
+    def _wrong_count(self, requests: np.ndarray) -> InvalidArgument:
+        row, count = int(self._result["row"]), self._result["value"]
+        request = requests[requests["row"] == row][0]
+        # A step that was sent ahead may have given the row away.
+        if self.tables.rows["admitted_serial"][row] == request["admitted_serial"]:
+            name = f"request {self.requests.ids[row]!r}"
+        else:
+            name = f"the request that was in row {row}"
+        drafts = request["drafts"]
+        return InvalidArgument(
+            f"{name}: accepted: {count} is outside 1 to {1 + drafts}, for {drafts} drafts"
+        )
 
     def row_blocks(self, row: int, group: int) -> Int32s:
         spec = self.tables.groups[group]
@@ -126,15 +122,10 @@ class BlockTables:
                 num_computed_tokens=self.tables.rows["computed"][row],
                 blocks=[BlockList(ids=self.row_blocks(row, group).tolist()) for group in groups],
             )
-            for row, id_ in self.request_table.ids.items()
+            for row, id_ in self.requests.ids.items()
         ]
 
-    def clear(self, first_failed_serial: int) -> None:
-        """Frees every row, and forgets what the failed steps were to leave in their blocks."""
-        self.request_table.clear()
-        self._tally["serial"] = self.serial  # A check that raised may not have counted itself.
+    def clear(self) -> None:
+        """Frees every row."""
+        self.requests.clear()
         self.tables.rows["admitted_serial"] = 0
-        pool = self.tables.pool
-        spoiled = np.flatnonzero(pool["written_at"] >= first_failed_serial)
-        pool["content"][spoiled] = FOREIGN
-        pool["state_tokens"][spoiled] = 0

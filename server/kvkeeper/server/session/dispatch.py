@@ -1,76 +1,57 @@
-"""Starts a checked step's work on the device, or hands its launches to the worker."""
+"""Starts a prepared step's work on the device, or hands its launches to the worker."""
 
 from collections.abc import Sequence
-from enum import IntEnum
 from time import perf_counter
 
 from kvkeeper.ipc.channel import framed
 from kvkeeper.ipc.signals import LAUNCH, READY, SIGNAL
+from kvkeeper.kernels.launcher import EncodedLaunches, Launcher
 from kvkeeper.kernels.moves import Moves
 from kvkeeper.server.observability.stats import Stats
-from kvkeeper.server.session.parts import Store
+from kvkeeper.server.session.step import PendingStep
+from kvkeeper.server.session.workers import Launching
+from kvkeeper.v1.codec.steps import Field
 
+_ATTACHMENT = Field.ATTACHMENT.value
 _MOST_HANDED_OVER = 4 << 20
 """The most bytes of launches that go through a worker's socket. The server runs longer ones."""
 
 
-class Launching(IntEnum):
-    """What a worker does of a step's launches."""
-
-    NONE = 0
-    ALL = 1
-    IN_TURN = 2
-    """All, and only once its frame before is done. So a step with moves need not wait here."""
-
-
-class Work:
-    """What is left to do for a step once its frame's host arrays are written."""
-
-    number: int
-    buffer_index: int
-    launches: bytes
-    """Those that finish the frame."""
-    moves: Sequence[Moves]
-    attachment: bytes
-
-
 class Dispatcher:
-    def __init__(self, store: Store, stats: Stats) -> None:
-        self._store, self._stats = store, stats
+    def __init__(self, launcher: Launcher, stats: Stats) -> None:
+        self._launcher, self._stats = launcher, stats
+        self.kernels = launcher.encoded.kernels if launcher.encoded else b""
+        """What a worker needs to launch for itself. It is empty where it cannot."""
 
-    def start(self, work: Work, launching: Launching, is_behind: bool) -> bytes | None:
+    def start(self, step: PendingStep, launching: Launching, is_behind: bool) -> bytes | None:
         """Returns the worker's signal, or None if the moves must wait for the step before.
 
         `is_behind` says that the worker has a frame that is not done.
         """
-        if launching and len(work.launches) + sum(m.nbytes for m in work.moves) > _MOST_HANDED_OVER:
+        if launching and len(step.launches) + sum(m.nbytes for m in step.moves) > _MOST_HANDED_OVER:
             launching = Launching.NONE
-        if work.moves and is_behind and launching is not Launching.IN_TURN:
+        if step.moves and is_behind and launching is not Launching.ONE_AT_A_TIME:
             return None
-        if launching:
-            return self._hand_over(work)
-        if work.launches:
-            self._store.launcher.launch(work.launches, work.buffer_index)
-        if work.moves:
-            self.move(work.moves)
+        if encoded := self._launcher.encoded:
+            if launching:
+                return self._hand_over(step, encoded) + step.payload(_ATTACHMENT)
+            encoded.launch(step.launches, step.buffer_index)
+        if step.moves:
+            self.move(step.moves)
         else:
-            self._store.launcher.wait()
-        return SIGNAL.pack(READY, work.buffer_index, work.number) + work.attachment
+            self._launcher.wait()
+        return SIGNAL.pack(READY, step.buffer_index, step.number) + step.payload(_ATTACHMENT)
 
     def move(self, phases: Sequence[Moves]) -> None:
         """Returns once other processes can see the moves, and all that was launched before."""
-        launcher, began = self._store.launcher, perf_counter()
-        for moves in phases:
-            self._stats.bytes_moved += launcher.move(moves)
-        launcher.wait()
-        self._stats.moves.add(perf_counter() - began)
+        began, nbytes = perf_counter(), sum(map(self._launcher.move, phases))
+        self._launcher.wait()
+        self._stats.count_moves(nbytes, perf_counter() - began)
 
-    def _hand_over(self, work: Work) -> bytes:
-        launches = work.launches
-        for moves in work.moves:
-            more, nbytes = self._store.launcher.encode(moves)
+    def _hand_over(self, step: PendingStep, encoded: EncodedLaunches) -> bytes:
+        launches = step.launches
+        for moves in step.moves:
+            more, nbytes = encoded.encode(moves)
             launches += more
-            self._stats.bytes_moved += nbytes
-        return (
-            SIGNAL.pack(LAUNCH, work.buffer_index, work.number) + framed(launches) + work.attachment
-        )
+            self._stats.count_moves(nbytes)
+        return SIGNAL.pack(LAUNCH, step.buffer_index, step.number) + framed(launches)

@@ -1,19 +1,20 @@
-"""Turns a slot's batch into its frame: every back end's host arrays and spans, then one launch."""
+"""Turns a batch into its frame: every back end's host arrays and fill ops, then one launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvkeeper.ipc.frame_layout import HEADER_FIELDS, NUM_BUFFERS, Array, FrameLayout, Place
+from kvkeeper.ipc.frame_layout import HEADER_FIELDS, NUM_BUFFERS, Array, Place
 from kvkeeper.ipc.signals import check_dummy_shape
 from kvkeeper.kernels.backends import pieces_of
 from kvkeeper.kernels.batch import Batch, cut_part, make_dummy, new_batch
 from kvkeeper.kernels.compiler.jit import entry
 from kvkeeper.kernels.launcher import Launcher
 from kvkeeper.server.session.block_tables import BlockTables
+from kvkeeper.server.session.frame_buffers import FrameBuffers
 from kvkeeper.v1.config_pb2 import CacheConfig
 
 _NUM_TOKENS, _NUM_PARTS = map(HEADER_FIELDS.index, ("num_tokens", "num_parts"))
@@ -23,26 +24,22 @@ class FrameBuilder:
     def __init__(
         self,
         config: CacheConfig,
-        layout: FrameLayout,
+        buffers: FrameBuffers,
         block_tables: BlockTables,
-        host_frames: Sequence[NDArray[np.uint8]],
         launcher: Launcher,
     ) -> None:
-        self._config, self._layout, self._block_tables, self._launcher = (
-            config,
-            layout,
-            block_tables,
-            launcher,
-        )
-        self._part, self._num_fill_ops = (
-            new_batch(block_tables.tables),
-            block_tables.fill_ops.used.data,
-        )
+        self.buffers, self._config, self._layout = buffers, config, buffers.layout
+        self._block_tables, self._launcher = block_tables, launcher
+        self._part = new_batch(block_tables.tables)
+        self._num_fill_ops = block_tables.fill_ops.used.data
         self._private: list[list[tuple[NDArray[Any], int]]] = [[] for _ in range(NUM_BUFFERS)]
         self._entries: dict[Callable[..., None], Callable[..., None]] = {}
         self._fills = [
-            [self._bind(buffer_index, section, host) for section in range(layout.num_sections)]
-            for buffer_index, host in enumerate(host_frames)
+            [
+                self._bind(buffer_index, section, host)
+                for section in range(buffers.layout.num_sections)
+            ]
+            for buffer_index, host in enumerate(buffers.host_frames)
         ]
         self._cut_part = entry(cut_part, self._part, 0, self._part)
         self._make_dummy = entry(make_dummy, block_tables.tables, self._part, 0, 0, 0)
@@ -90,7 +87,7 @@ class FrameBuilder:
     def build_dummy(
         self, buffer_index: int, num_requests: int, num_tokens: int, seq_len: int
     ) -> None:
-        """`slot` must be one that steps never use."""
+        """The buffer must be one that steps never use."""
         check_dummy_shape(self._config, num_requests, num_tokens, seq_len)
         block_tables = self._block_tables
         self._make_dummy(
@@ -100,7 +97,9 @@ class FrameBuilder:
             num_tokens,
             seq_len,
         )
-        self._launcher.launch(self.build(buffer_index), buffer_index)
+        launches = self.build(buffer_index)
+        if encoded := self._launcher.encoded:
+            encoded.launch(launches, buffer_index)
         self._launcher.wait()
 
     def forget(self, buffer_index: int) -> None:
@@ -111,3 +110,7 @@ class FrameBuilder:
     def forget_all(self) -> None:
         for buffer_index in range(NUM_BUFFERS):
             self.forget(buffer_index)
+
+    def close(self) -> None:
+        """Lets go of the views of the frames."""
+        self._fills = []

@@ -1,15 +1,15 @@
-"""Puts into words why the check has refused a step."""
+"""Puts into words why validation has refused a step."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from kvkeeper.kernels.parsed_step import Field
 from kvkeeper.kernels.validate.staged import NO_ROW, Fault
+from kvkeeper.v1.codec.steps import Field
 from kvkeeper.v1.errors import InvalidArgument
 
 _REASONS = {
-    Fault.LENGTH: "has length {value}, where the other columns and the config call for {bound}",
+    Fault.LENGTH: "has length {value}, where the other fields and the config call for {bound}",
     Fault.NO_SUCH_ROW: "row {value} is out of range: max_requests is {bound}",
     Fault.FREE_ROW: "unknown request: row {value} is free",
     Fault.REPEATED: "the request is listed twice",
@@ -19,7 +19,7 @@ _REASONS = {
     Fault.ROW_FULL: "a row would have {value} blocks, and max_model_len allows {bound}",
     Fault.TOO_FEW_BLOCKS: "too few blocks: a row has {value}, and the step needs {bound}",
     Fault.NULL_WRITE: "names the null block 0 as one to be written",
-    Fault.NULL_READ: "its state would be read from the null block, at or after column {value}",
+    Fault.NULL_READ: "its state would be read from the null block, at or after block index {value}",
     Fault.TWO_WRITERS: "block {value} has two writers: it is also written by {other}",
     Fault.READS_A_WRITE: "its state is read from block {value}, which {other} writes in this step",
     Fault.COPIED_TWICE: "block {value} has two writers: it is the target of two copies",

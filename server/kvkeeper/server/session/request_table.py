@@ -1,46 +1,41 @@
-"""Which request is in which row. Only this part of a step's check knows of ids."""
+"""Which request is in which row. Only this part of a step's validation knows of ids."""
 
 from google.protobuf.message import DecodeError
 
 from kvkeeper.config.limits import MAX_NAME_BYTES, check_limit
-from kvkeeper.kernels.parsed_step import Field
-from kvkeeper.server.session.scanner import Scanner
+from kvkeeper.server.session.step import PendingStep
+from kvkeeper.v1.codec.steps import Field
 from kvkeeper.v1.errors import InvalidArgument
 from kvkeeper.v1.step_pb2 import StreamStepsRequest
 
 _RELEASED_ROWS, _ADMITTED_ROWS = Field.RELEASED_ROWS.value, Field.ADMITTED_ROWS.value
-_ADMITTED_POSITIONS = Field.ADMITTED_POSITIONS.value
 _ALWAYS_FITS = MAX_NAME_BYTES // 4
-"""Characters, which take up to 4 bytes each."""
+"""An id of this many characters is within the limit, as each takes at most 4 bytes."""
+
+
+def admitted_ids(step: PendingStep) -> dict[int, str]:
+    """The requests that a step admits, by row."""
+    if not step.sizes[_ADMITTED_ROWS]:
+        return {}
+    try:
+        ids = StreamStepsRequest.FromString(step.message).step.admitted_ids[:]
+    except DecodeError:
+        raise InvalidArgument("admitted_ids: an id is not UTF-8") from None
+    return dict(zip(step.values(_ADMITTED_ROWS).tolist(), ids, strict=False))
 
 
 class RequestTable:
-    """Each method's `message` is the one that the scanner holds."""
-
-    def __init__(self, scanner: Scanner) -> None:
+    def __init__(self) -> None:
         self.ids: dict[int, str] = {}
         """The request in each occupied row."""
-        self.prefix_hit_tokens = 0
         self._rows: dict[str, int] = {}
-        self._scanner = scanner
 
-    def newcomers(self, message: bytes) -> dict[int, str]:
-        """The requests that a step admits, by row."""
-        if not (rows := self._scanner.column(_ADMITTED_ROWS)):
-            return {}
-        try:
-            ids = StreamStepsRequest.FromString(message).step.admitted_ids[:]
-        except DecodeError:
-            raise InvalidArgument("admitted_ids: an id is not UTF-8") from None
-        return dict(zip(rows, ids, strict=False))
-
-    def update(self, message: bytes) -> None:
-        """The last check: a live id is admitted in its own row, and a new one in a free row.
-
-        Then it releases and admits. If it raises, nothing has changed.
+    def update(self, step: PendingStep) -> None:
+        """Releases and admits. A live id must be admitted in its own row, and a new one in a free
+        row. If that is not so, it raises and changes nothing.
         """
-        ids, rows, newcomers = self.ids, self._rows, self.newcomers(message)
-        released = set(self._scanner.column(_RELEASED_ROWS))
+        ids, rows, newcomers = self.ids, self._rows, admitted_ids(step)
+        released = set(step.values(_RELEASED_ROWS).tolist())
         admitted: dict[str, int] = {}
         for row, id_ in newcomers.items():
             if len(id_) > _ALWAYS_FITS:
@@ -63,7 +58,6 @@ class RequestTable:
             del rows[ids.pop(row)]
         ids |= newcomers
         rows |= admitted
-        self.prefix_hit_tokens += sum(self._scanner.column(_ADMITTED_POSITIONS))
 
     def clear(self) -> None:
         self.ids.clear()

@@ -1,147 +1,134 @@
-"""The prefix index: what the scheduler has said that each block holds.
+"""The prefix index: which block holds the end of which prefix.
 
-An entry counts while no step after its own has been accepted that writes its block. So a write
-cancels entries, pending ones included, without ever looking for them.
+Every entry in it is valid, because a block's entries are removed as soon as a step that writes the
+block is validated. Each change gets the next revision, and a bounded log says which block it
+changed. So a reader that knows an earlier revision need only look at those blocks again.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.recfunctions import repack_fields
 from numpy.typing import NDArray
 
-from kvkeeper.config.limits import HASH_BYTES, MAX_HASHES_PER_BLOCK
-from kvkeeper.kernels.compiler.jit import entry, helper, jit
-from kvkeeper.kernels.parsed_step import Field, ParsedStep, values_of
-from kvkeeper.kernels.tables import CURRENT, UNKNOWN_TOKENS, Int64s, Kind, Records, Tables, record
-from kvkeeper.server.session.scanner import Scanner
+from kvkeeper.config.limits import HASH_BYTES
+from kvkeeper.kernels.compiler.jit import entry
+from kvkeeper.kernels.hash_table import HASH_WORDS, KEY, NO_ENTRY, new_hash_table
+from kvkeeper.kernels.tables import Int32s, Int64s, Records
+from kvkeeper.server.store import index_kernels
+from kvkeeper.server.store.index_kernels import ENTRY, STATE, Arrays
+from kvkeeper.v1.codec.entries import Entries
 
-ENTRY = record(serial="i8", group="i4", block="i4", tokens="i4", hash=f"{HASH_BYTES}u1")
-"""Serial 0 stands for no entry."""
+BYTES_PER_BLOCK = ENTRY.itemsize + KEY.itemsize + 3 * 4
+"""With one entry, its share of the buckets, and its place in the log."""
 
-_LEAST_ROOM = 1024
-
-
-@helper
-def _may_hold(tables: Tables, held: np.record, group: int, tokens: int) -> bool:
-    """Whether a prefix of so many tokens can end in the block, by what steps have put there."""
-    if held.state_tokens == UNKNOWN_TOKENS:
-        return True
-    if held.group != group or tokens > held.state_tokens:
-        return False
-    spec = tables.groups[group]
-    if spec.kind != Kind.ATTENTION:
-        return tokens == held.state_tokens  # type: ignore[no-any-return]
-    return (tokens - 1) // spec.tokens_per_block == (held.state_tokens - 1) // spec.tokens_per_block  # type: ignore[no-any-return]
+_LEAST_CHANGES = 4096
+_GROWTH = 1 << 14
+"""Entries to add room for at a time. It is small, since a step waits while the room is zeroed."""
 
 
-@jit
-def _publish(
-    tables: Tables,
-    newest: Records,
-    older: Records,
-    num_older: int,
-    step: ParsedStep,
-    message: bytes,
-    serial: int,
-    progress: Int64s,
-) -> int:
-    """Goes on from entry `progress[0]`, and counts in `progress[1]` those that are untrue.
+class Pins(NamedTuple):
+    """Holds on to entries while the store's lock is released, as a copy or a long read must.
 
-    Appends displaced entries to `older`, stops when that is full, and returns how many it has.
+    A pin does not keep the scheduler from reusing a block, because that would cost the engine
+    time. It breaks then, and `PrefixIndex.read` tells its holder. It needs no release.
     """
-    groups, blocks = (
-        values_of(step, Field.PUBLISHED_GROUPS),
-        values_of(step, Field.PUBLISHED_BLOCKS),
-    )
-    all_tokens = values_of(step, Field.PUBLISHED_TOKENS)
-    for i in range(progress[0], len(blocks)):
-        group, block, tokens = groups[i], blocks[i], all_tokens[i]
-        held, own = tables.pool[block], newest[block]
-        if held.written_at > serial or held.origin != CURRENT:
-            continue
-        if not _may_hold(tables, held, group, tokens):
-            progress[1] += 1
-            continue
-        start = step.starts[Field.PUBLISHED_HASHES.value] + i * HASH_BYTES
-        if own.serial and own.serial >= held.written_at:
-            same = own.group == group and own.tokens == tokens
-            for byte in range(HASH_BYTES):
-                same &= own.hash[byte] == message[start + byte]
-            if not same:
-                older[num_older] = own
-                num_older += 1
-        own.serial, own.group, own.block, own.tokens = serial, group, block, tokens
-        for byte in range(HASH_BYTES):
-            own.hash[byte] = message[start + byte]
-        if num_older == len(older):
-            progress[0] = i + 1
-            break
-    return num_older
+
+    entries: Int32s
+    revisions: Int64s
+
+    def select(self, which: slice | NDArray[np.intp] | NDArray[np.bool]) -> "Pins":
+        return Pins(self.entries[which], self.revisions[which])
 
 
 class PrefixIndex:
-    def __init__(self, tables: Tables, scanner: Scanner) -> None:
-        self._tables, self._scanner = tables, scanner
-        self.newest = np.zeros(len(tables.pool), ENTRY)
-        """Each block's last entry, whether it still counts or not."""
-        self._older, self._num_older = np.zeros(_LEAST_ROOM, ENTRY), 0
-        self._progress = np.zeros(2, np.int64)
-        self._publish = entry(_publish, *self._arguments(b"", 0))
+    """The caller holds the store's lock."""
 
-    def _arguments(self, message: bytes, serial: int) -> tuple[Any, ...]:
-        entries = self.newest, self._older, self._num_older
-        return self._tables, *entries, self._scanner.columns, message, serial, self._progress
+    def __init__(self, pool: Records, groups: Records) -> None:
+        self._arrays = arrays = Arrays(
+            state=np.zeros(1, STATE),
+            table=new_hash_table(len(pool)),
+            entries=np.zeros(1 + len(pool), ENTRY),
+            pool=pool,
+            groups=groups,
+            log=np.zeros(max(len(pool), _LEAST_CHANGES), np.int32),
+            words=np.zeros(HASH_WORDS, np.uint64),
+        )
+        self._state = arrays.state[0]
+        self._cleared_at = 0
+        empty, revisions = _new_entries(0), np.zeros(0, np.int64)
+        numbers, found = empty.blocks, np.zeros(0, bool)
+        self._add = entry(index_kernels.add, arrays, empty, 0, 0)
+        self._remove = entry(index_kernels.remove, arrays, numbers)
+        self._look_up = entry(index_kernels.look_up, arrays, 0, empty.hashes, numbers)
+        self._list = entry(index_kernels.list_entries, arrays, numbers, numbers)
+        self._read = entry(index_kernels.read, arrays, numbers, revisions, empty, found)
 
-    def publish(self, message: bytes, serial: int) -> int:
-        """Adds a finished step's entries. Returns how many were left out as untrue."""
-        self._scanner.scan(message)
-        self._progress.fill(0)
-        while True:
-            if self._num_older == len(self._older):
-                self._make_room()
-            self._num_older = self._publish(*self._arguments(message, serial))
-            if self._num_older < len(self._older):
-                return int(self._progress[1])
+    @property
+    def revision(self) -> int:
+        return int(self._state["revision"])
 
-    def _make_room(self) -> None:
-        kept = _thin(self._older[self._counts(self._older)], spared=MAX_HASHES_PER_BLOCK)
-        self._older, self._num_older = np.zeros(2 * len(kept) + _LEAST_ROOM, ENTRY), len(kept)
-        self._older[: len(kept)] = kept
+    def add(self, entries: Entries, serial: int) -> int:
+        """Adds what the finished step with this serial has published, as far as it is valid.
 
-    def _counts(self, entries: Records) -> NDArray[np.bool]:
-        written_at = self._tables.pool["written_at"][entries["block"]]
-        counts: NDArray[np.bool] = entries["serial"] >= np.maximum(written_at, 1)
-        return counts
+        Returns how many entries were untrue: their blocks do not hold those prefixes.
+        """
+        arrays, start = self._arrays, 0
+        while (start := self._add(arrays, entries, serial, start)) < len(entries.blocks):
+            # Blocks with several entries have used the room up. Nobody keeps a view of these
+            # arrays, so they can grow in place, which copies nothing.
+            for array in arrays.entries, arrays.table.keys:
+                array.resize(len(array) + _GROWTH, refcheck=False)
+        if untrue := int(self._state["untrue"]):
+            self._state["untrue"] = 0
+        return untrue
 
-    def indexed(self) -> NDArray[np.bool]:
-        """Whether each block has an entry."""
-        return self._counts(self.newest)
-
-    def entries(self) -> Records:
-        """A copy for `oldest_first`. A block's entries are in order, and may repeat."""
-        everything = np.concatenate([self._older[: self._num_older], self.newest], dtype=ENTRY)
-        return everything[self._counts(everything)]
+    def remove(self, blocks: Int32s) -> None:
+        """Removes all the entries of these blocks."""
+        self._remove(self._arrays, blocks)
 
     def clear(self) -> None:
-        self.newest["serial"] = 0
-        self._num_older = 0
+        """Removes every entry. The log does not list those changes, so it starts anew."""
+        self._cleared_at = self.revision + 1
+        self._state["revision"] = self._cleared_at
+        self._state["used"] = self._state["removed"] = NO_ENTRY
+        self._arrays.table.buckets.fill(NO_ENTRY)
+        self._arrays.pool["newest_entry"] = NO_ENTRY
+
+    def look_up(self, group: int, hashes: NDArray[np.uint8]) -> Int32s:
+        """For each hash, the block that was last published with it, or 0."""
+        blocks = np.empty(len(hashes), np.int32)
+        self._look_up(self._arrays, group, hashes, blocks)
+        return blocks
+
+    def newest_tokens(self, group: int, blocks: Int32s) -> Int32s:
+        """The tokens of each block's newest entry, or 0 if it has none in this group."""
+        arrays = self._arrays
+        newest = arrays.pool["newest_entry"][blocks]
+        is_ours = arrays.table.keys["scope"][newest] == group
+        return np.where(is_ours, arrays.entries["tokens"][newest], 0)
+
+    def changed_blocks(self, since: int) -> Int32s | None:
+        """The block of each change after that revision, in order. None if the log lacks some."""
+        log, count = self._arrays.log, self.revision - since
+        if since < self._cleared_at or not 0 <= count <= len(log):
+            return None
+        to_end = log[(since + 1) % len(log) :][:count]
+        return np.concatenate([to_end, log[: count - len(to_end)]])
+
+    def pin(self, blocks: Int32s) -> Pins:
+        """Pins every entry that these blocks have now."""
+        entries = np.empty(len(blocks), np.int32)
+        while (count := self._list(self._arrays, blocks, entries)) > len(entries):
+            entries = np.empty(count, np.int32)
+        return Pins(entries[:count], self._arrays.entries["revision"][entries[:count]])
+
+    def read(self, pins: Pins) -> tuple[Entries, NDArray[np.bool]]:
+        """The pinned entries that are still in the index, and which of the pins those are."""
+        out, found = _new_entries(len(pins.entries)), np.empty(len(pins.entries), bool)
+        count = self._read(self._arrays, *pins, out, found)
+        return Entries._make(field[:count] for field in out), found
 
 
-def oldest_first(entries: Records) -> Records:
-    entries = _thin(entries, spared=1)
-    return entries[np.lexsort((entries["tokens"], entries["serial"]))]
-
-
-def _thin(entries: Records, spared: int) -> Records:
-    """Leaves a block with over `spared` entries its last distinct ones, up to the limit."""
-    blocks = entries["block"]
-    _, owners, counts = np.unique(blocks, return_inverse=True, return_counts=True)
-    kept = counts[owners] <= spared
-    latest_first = np.flatnonzero(~kept)[::-1]
-    keys = repack_fields(entries[["block", "group", "tokens", "hash"]][latest_first])
-    _, distinct = np.unique(keys.view(f"V{keys.itemsize}"), return_index=True)
-    by_block = latest_first[distinct[np.lexsort((distinct, keys["block"][distinct]))]]
-    age = np.arange(len(by_block)) - np.searchsorted(blocks[by_block], blocks[by_block])
-    kept[by_block[age < MAX_HASHES_PER_BLOCK]] = True
-    return entries[kept]
+def _new_entries(count: int) -> Entries:
+    groups, blocks, tokens = np.empty((3, count), np.int32)
+    return Entries(groups, blocks, tokens, np.empty((count, HASH_BYTES), np.uint8))

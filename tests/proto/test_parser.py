@@ -1,4 +1,4 @@
-"""The step scanner against protobuf's own parser."""
+"""The server's parser of steps against protobuf's own parser."""
 
 import random
 import struct
@@ -6,8 +6,8 @@ import struct
 import pytest
 from google.protobuf.message import DecodeError
 
-from kvkeeper.kernels.parsed_step import Field
-from kvkeeper.server.session.scanner import Scanner
+from kvkeeper.server.session.step import PendingStep
+from kvkeeper.v1.codec.steps import Field
 from kvkeeper.v1.errors import InvalidArgument
 from kvkeeper.v1.step_pb2 import Step, StreamStepsRequest
 from tests.support.wire import as_request
@@ -17,10 +17,13 @@ VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
 ROWS = Step.ROWS_FIELD_NUMBER
 
 
-@pytest.fixture(scope="module")
-def scanner(server):
-    """The server has compiled it."""
-    return Scanner()
+pytestmark = pytest.mark.usefixtures("server")  # It has compiled the parser.
+
+
+def parse(request):
+    step = PendingStep(request, None, 0)
+    step.parse()
+    return step
 
 
 def varint(value):
@@ -32,22 +35,20 @@ def encoded(number, wire_type, payload):
     return varint(number << 3 | wire_type) + length + payload
 
 
-def scanned(scanner, message):
-    message = as_request(message)
-    scanner.scan(message)
-    found = {}
+def ours(message):
+    step, found = parse(as_request(message)), {}
     for field in FIELDS:
-        index = Field[field.name.upper()]
-        start, size = scanner.starts[index], scanner.sizes[index]
         if field.type == field.TYPE_SFIXED32:
-            found[field.name] = scanner.column(index)
+            found[field.name] = step.values(field.number).tolist()
+        elif field.type == field.TYPE_BYTES:
+            found[field.name] = step.payload(field.number)
         else:
-            found[field.name] = message[start:][:size] if field.type == field.TYPE_BYTES else size
+            found[field.name] = step.sizes[field.number]
     found["keep_order"] = bool(found["keep_order"])
     return found
 
 
-def parsed(message):
+def protobufs(message):
     step = Step.FromString(message)
     found = {field.name: getattr(step, field.name) for field in FIELDS}
     found |= {f.name: list(found[f.name]) for f in FIELDS if f.type == f.TYPE_SFIXED32}
@@ -77,33 +78,33 @@ def random_message(rng):
     return b"".join(random_piece(rng) for _ in range(rng.choice([0, 1, 5, 60])))
 
 
-def test_every_valid_encoding_reads_as_protobuf_reads_it(scanner):
+def test_every_valid_encoding_reads_as_protobuf_reads_it():
     rng = random.Random(0)
     for _ in range(1000):
         message = random_message(rng)
-        assert scanned(scanner, message) == parsed(message)
+        assert ours(message) == protobufs(message)
 
 
-def test_a_column_may_come_in_packed_and_unpacked_pieces(scanner):
+def test_a_repeated_field_may_come_in_packed_and_unpacked_pieces():
     pieces = (SIZED, struct.pack("<2i", 1, -2)), (FIXED32, struct.pack("<i", 3)), (SIZED, b"")
     between = Step(num_tokens=[9]).SerializeToString()
-    found = scanned(scanner, between.join(encoded(ROWS, *piece) for piece in pieces))
+    found = ours(between.join(encoded(ROWS, *piece) for piece in pieces))
     assert (found["rows"], found["num_tokens"]) == ([1, -2, 3], [9, 9])
 
 
-def test_damaged_messages_are_refused_or_read_as_protobuf_reads_them(scanner):
+def test_damaged_messages_are_refused_or_read_as_protobuf_reads_them():
     rng, refused, agreed = random.Random(1), 0, 0
     for _ in range(3000):
         message = bytearray(random_message(rng) or rng.randbytes(9))
         at = rng.randrange(len(message))
         message[at : at + rng.choice([0, 1, 1, len(message)])] = rng.randbytes(rng.randrange(3))
         try:
-            found = scanned(scanner, bytes(message))
-            expected = parsed(bytes(message))
+            found = ours(bytes(message))
+            expected = protobufs(bytes(message))
         except InvalidArgument:
             refused += 1
         except DecodeError:
-            pass  # An id that is not UTF-8, say, which the scanner only counts.
+            pass  # An id that is not UTF-8, say, which our parser only counts.
         else:
             # Protobuf wraps a number that is too large for its field. Kept large, it is refused.
             wrapped = {n for n, value in found.items() if isinstance(value, int) and value >= 2**32}
@@ -123,35 +124,42 @@ def test_damaged_messages_are_refused_or_read_as_protobuf_reads_them(scanner):
         pytest.param(encoded(ROWS, 7, b""), id="no-such-wire-type"),
     ],
 )
-def test_what_protobuf_refuses_is_refused(scanner, message):
+def test_what_protobuf_refuses_is_refused(message):
     with pytest.raises(DecodeError):
         Step.FromString(message)
     with pytest.raises(InvalidArgument, match="not a valid"):
-        scanner.scan(as_request(message))
+        parse(as_request(message))
 
 
-def test_a_column_of_another_type_is_refused_where_protobuf_would_drop_it(scanner):
+def test_a_repeated_field_of_another_type_is_refused_where_protobuf_would_drop_it():
     message = encoded(ROWS, VARINT, varint(3))
     assert not Step.FromString(message).rows
     with pytest.raises(InvalidArgument):
-        scanner.scan(as_request(message))
+        parse(as_request(message))
 
 
-def test_a_large_step_leaves_nothing_behind_for_the_next(scanner):
-    for step in Step(rows=range(300_000), attachment=b"x", lookahead=2), Step(zeroed_blocks=[4]):
-        message = step.SerializeToString()
-        assert scanned(scanner, message) == parsed(message)
+def test_the_codec_numbers_the_fields_as_the_contract_does():
+    assert {field.name.lower(): field.value for field in Field} == {
+        f.name: f.number for f in FIELDS
+    }
+    assert [field.number for field in FIELDS] == list(Field)
 
 
-def test_a_step_in_pieces_is_merged_as_protobuf_merges_it(scanner):
+def test_each_step_keeps_its_own_parsed_form():
+    steps = Step(rows=range(300_000), lookahead=2), Step(rows=[4])
+    large, small = (parse(as_request(step.SerializeToString())) for step in steps)
+    assert (large.values(ROWS).tolist(), small.values(ROWS).tolist()) == (steps[0].rows, [4])
+
+
+def test_a_step_in_pieces_is_merged_as_protobuf_merges_it():
     steps = Step(number=1, rows=[1], appended_blocks=[7]), Step(number=2, rows=[2, 3])
     unknown = encoded(99, SIZED, b"odd")
     request = unknown.join(as_request(step.SerializeToString()) for step in steps)
-    scanner.scan(request)
+    step = parse(request)
     merged = StreamStepsRequest.FromString(request).step
-    assert scanner.column(Field.ROWS) == merged.rows == [1, 2, 3]
-    assert scanner.sizes[Field.NUMBER] == merged.number == 2
-    assert scanner.columns.words[0] == 7
+    assert step.values(ROWS).tolist() == merged.rows == [1, 2, 3]
+    assert step.number == merged.number == 2
+    assert step.values(Field.APPENDED_BLOCKS).tolist() == [7]
 
 
 @pytest.mark.parametrize(
@@ -162,11 +170,11 @@ def test_a_step_in_pieces_is_merged_as_protobuf_merges_it(scanner):
         (as_request(b"\x08\x01")[:-1], "not a valid StreamStepsRequest"),
     ],
 )
-def test_a_request_must_hold_a_whole_step(scanner, request_, words):
+def test_a_request_must_hold_a_whole_step(request_, words):
     with pytest.raises(DecodeError, match=words):
-        scanner.scan(request_)
+        parse(request_)
 
 
-def test_a_field_may_not_run_past_the_end_of_its_step(scanner):
+def test_a_field_may_not_run_past_the_end_of_its_step():
     with pytest.raises(InvalidArgument):
-        scanner.scan(as_request(encoded(ROWS, SIZED, bytes(4))[:-4]) + encoded(3, SIZED, bytes(2)))
+        parse(as_request(encoded(ROWS, SIZED, bytes(4))[:-4]) + encoded(3, SIZED, bytes(2)))
