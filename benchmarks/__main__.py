@@ -1,13 +1,14 @@
-"""python -m benchmarks [step] [copies] [service]"""
+"""python -m benchmarks [step] [copies] [service] [index]"""
 
 import sys
 
-from benchmarks import floor, server_step, service, state_copies
+from benchmarks import floor, index, server_step, service, state_copies
 
 PARTS = {
     "step": lambda: server_step.run(floor.round_trip()),
     "copies": state_copies.run,
     "service": service.run,
+    "index": index.run,
 }
 
 if unknown := set(sys.argv[1:]) - set(PARTS):

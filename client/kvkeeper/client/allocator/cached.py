@@ -65,9 +65,11 @@ class CachedBlocks:
     def find(self, group: int, hashes: list[bytes]) -> list[int]:
         """A block for each hash, or 0 where there is none."""
         recent = self._recent[group]
-        if self._is_recent_stale and not recent.keys().isdisjoint(hashes):
+        has_recent = not recent.keys().isdisjoint(hashes)
+        if has_recent and self._is_recent_stale:
             self._merge()
-        return list(map(recent.get, hashes, self._chains.find(group, hashes)))
+        blocks = self._chains.find(group, hashes)
+        return list(map(recent.get, hashes, blocks)) if has_recent else blocks
 
     def find_run(self, group: int, hashes: list[bytes]) -> list[int]:
         """The blocks for the hashes before the first that has none."""
@@ -81,7 +83,7 @@ class CachedBlocks:
         if key not in recent and not self._chains.find_one(group, key):
             return run
         run += self.find(group, hashes[len(run) :])
-        return run[: run.index(0)] if 0 in run else run
+        return run if all(run) else run[: run.index(0)]
 
     def replace(self, table: EntryTable, kept: list[int]) -> tuple[Ints, Ints]:
         """Takes the table's entries in place of its own, except in the `kept` blocks.

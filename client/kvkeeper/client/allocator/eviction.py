@@ -1,6 +1,7 @@
 """The order in which cached blocks are evicted."""
 
 from array import array
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,13 +19,11 @@ class LeastRecentlyUsed:
         self._skips = array("I", [0]) * num_blocks
         """For each block, how many of its places in the queue are to be skipped."""
         self._num_skips = 0
-
-    def add(self, blocks: list[int]) -> None:
+        self.add: Callable[[list[int]], None] = self._queue.fromlist
         """Takes blocks that have just become idle. The first of them is evicted first."""
-        self._queue.fromlist(blocks)
 
     def add_array(self, blocks: Ints) -> None:
-        """The same, for the many blocks that a read of the index brings."""
+        """Like `add`, for the many blocks that a read of the index brings."""
         self._queue.frombytes(blocks.astype(np.uint32).tobytes())
 
     def remove(self, blocks: list[int]) -> None:
@@ -32,13 +31,15 @@ class LeastRecentlyUsed:
         skips = self._skips
         for block in blocks:
             skips[block] += 1
-        self._num_skips += len(blocks)
-        if self._num_skips > len(skips):
-            self._drop_skipped()
+        self._count_skips(len(blocks))
 
     def remove_array(self, blocks: Ints) -> None:
+        """Like `remove`, for many distinct blocks."""
         np.asarray(self._skips)[blocks] += 1
-        self._num_skips += len(blocks)
+        self._count_skips(len(blocks))
+
+    def _count_skips(self, count: int) -> None:
+        self._num_skips += count
         if self._num_skips > len(self._skips):
             self._drop_skipped()
 
@@ -63,12 +64,12 @@ class LeastRecentlyUsed:
 
     def _drop_skipped(self) -> None:
         """Bounds the array. An idle block's true place is its last one."""
-        queue, skips = np.asarray(self._queue)[self._front :], np.asarray(self._skips)
+        queue, skips = np.asarray(self._queue[self._front :]), np.asarray(self._skips)
         places = np.arange(len(queue), dtype=np.int32)
         last_places = np.zeros(len(skips), np.int32)
         last_places[queue] = places
         is_idle = np.bincount(queue, minlength=len(skips)) > skips
         kept = queue[np.sort(last_places[is_idle])]
-        self._queue, self._front = array("I", kept.tobytes()), 0
+        self._queue[:], self._front = array("I", kept.tobytes()), 0
         skips.fill(0)
         self._num_skips = 0

@@ -3,10 +3,11 @@
 import numpy as np
 
 from kvkeeper.client.index.table import HASH, Ints, equal_hashes
-from kvkeeper.config.limits import HASH_BYTES, MAX_BLOCKS
+from kvkeeper.config.limits import HASH_BYTES, MAX_BLOCKS, MAX_GROUPS
 
+_WORDS = HASH_BYTES // 8
 _BUCKETS_PER_BLOCK = 4
-_FEW = 16
+_FEW = 8
 """Up to this many hashes are looked up faster one by one than with numpy's calls."""
 
 
@@ -25,7 +26,8 @@ class HashChains:
         num_buckets = 1 << (_BUCKETS_PER_BLOCK * num_blocks - 1).bit_length()
         self._num_blocks, self._mask = num_blocks, num_buckets - 1
         # A node is a block, or num_blocks + a bucket. A block that is in no list has no previous.
-        self._next = np.zeros(num_blocks + num_buckets, np.int32)
+        # An entry's bucket is the low bits of its hash, plus its group.
+        self._next = np.zeros(num_blocks + num_buckets + MAX_GROUPS, np.int32)
         self._previous = np.zeros(num_blocks, np.int32)
         self._heads = self._next[num_blocks:]
         self._is_leaving = np.zeros(num_blocks + 1, np.bool)
@@ -34,22 +36,22 @@ class HashChains:
 
     def find_one(self, group: int, key: bytes) -> int:
         """A block with this hash, or 0."""
-        bucket = (int.from_bytes(key[:4], "little") + group) & self._mask
+        bucket = (int.from_bytes(key[:4], "little") & self._mask) + group
         return self._find_after(self._num_blocks + bucket, group, key)
 
     def find(self, group: int, keys: list[bytes]) -> list[int]:
         """A block or 0 for each hash."""
         if len(keys) <= _FEW:
             return [self.find_one(group, key) for key in keys]
-        joined = b"".join(keys)
-        words = np.frombuffer(joined, "<u4")[:: HASH_BYTES // 4]
-        firsts = self._heads.take((words + group) & self._mask)
-        is_found = equal_hashes(self.hashes.take(firsts), np.frombuffer(joined, HASH))
-        is_found &= self.tags_array.take(firsts) == group + 1
-        blocks: list[int] = (firsts * is_found).tolist()
+        words = np.frombuffer(b"".join(keys), np.int64)
+        firsts = self._heads[group:][words[::_WORDS] & self._mask].astype(np.intp)
+        is_found = equal_hashes(self.hashes.take(firsts), words)
+        is_found &= self.tags_array[firsts] == group + 1
+        blocks: list[int] = firsts.tolist()
         # The first block of a list settles most lookups. The others go on one by one.
-        for at in (self._next.take(firsts) * ~is_found).nonzero()[0].tolist():
-            blocks[at] = self._find_after(firsts.item(at), group, keys[at])
+        for at in (~is_found).nonzero()[0].tolist():
+            if blocks[at]:
+                blocks[at] = self._find_after(blocks[at], group, keys[at])
         return blocks
 
     def _find_after(self, node: int, group: int, key: bytes) -> int:
@@ -64,8 +66,8 @@ class HashChains:
         if not len(blocks):
             return
         self._unlink(blocks[self._previous[blocks] != 0])
-        words = self.hashes.view("<u4")[:: HASH_BYTES // 4][blocks].astype(np.int64)
-        buckets = (words + self.tags_array[blocks] - 1) & self._mask
+        words = self.hashes.view(np.int64)[::_WORDS][blocks]
+        buckets = (words & self._mask) + self.tags_array[blocks] - 1
         pairs = np.sort(buckets * MAX_BLOCKS + blocks)
         heads, blocks = pairs // MAX_BLOCKS + self._num_blocks, pairs & (MAX_BLOCKS - 1)
         # Each block goes between its bucket's head and the old first block, except that the new

@@ -33,12 +33,13 @@ def find_hit(
         return Hit(0, [[] for _ in rules], 0)
 
     # A shorter hit needs other blocks of a window, so repeat until all groups agree.
-    windowed = [rule for rule in rules if rule.window]
-    found_at: dict[int, int] = {}
-    while unsure := [rule for rule in windowed if found_at.get(rule.index) != length]:
-        for rule in unsure:
-            rows[rule.index] = row = _last_whole_window(cached, rule, prefix, length, alignment)
-            found_at[rule.index] = length = len(row) * rule.tokens_per_block
+    agreed = None
+    while length != agreed:
+        agreed = length
+        for rule in rules:
+            if rule.window:
+                rows[rule.index] = row = _last_whole_window(cached, rule, prefix, length, alignment)
+                length = len(row) * rule.tokens_per_block
     return Hit(length, [rows[r.index][: length // r.tokens_per_block] for r in rules], shared)
 
 

@@ -56,17 +56,17 @@ class BlockPool:
     def give_back(self, blocks: list[int]) -> None:
         """Lets go of a run of a row. Its end is evicted first, being useless without its start."""
         holders, is_cached, idle = self._holders, self.cached.is_cached, []
-        for block in blocks[::-1]:
+        for block in reversed(blocks):
             held = holders[block]
-            if held > 1:
-                holders[block] = held - 1
-            elif held:  # Nobody holds the null block.
+            if held == 1:
                 holders[block] = 0
                 if is_cached[block]:
                     idle.append(block)
                 else:
                     self._blank.append(block)
                     self.num_free += 1
+            elif held:  # Nobody holds the null block.
+                holders[block] = held - 1
         if idle:
             self._idle.add(idle)
             self.num_free += len(idle)

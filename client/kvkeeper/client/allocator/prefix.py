@@ -1,17 +1,21 @@
 """Chained hashes of a request's tokens, the same in every process."""
 
-import struct
+from array import array
 from collections.abc import Sequence
 from hashlib import sha256
+
+import numpy as np
 
 from kvkeeper.v1.errors import InvalidArgument
 
 
-def pack_tokens(tokens: Sequence[int]) -> bytes:
+def pack_tokens(tokens: Sequence[int]) -> "array[int]":
+    packed = array("I")
     try:
-        return struct.Struct(f"<{len(tokens)}I").pack(*tokens)
-    except struct.error as error:
+        packed.fromlist(tokens if isinstance(tokens, list) else list(tokens))
+    except (TypeError, OverflowError) as error:
         raise InvalidArgument("tokens must be integers from 0 to 2**32 - 1") from error
+    return packed
 
 
 class Prefix:
@@ -40,10 +44,16 @@ class Prefix:
 
     def _hash_up_to(self, num_tokens: int) -> None:
         hashes = self._hashes
-        packed = pack_tokens(self.tokens[len(hashes) * self._unit : num_tokens + self._ahead])
-        size = 4 * (self._unit + self._ahead)
+        start, stop = len(hashes) * self._unit, num_tokens + self._ahead
+        if not start and len(self.tokens) <= stop + self._unit:  # This spares a prompt a copy.
+            packed = pack_tokens(self.tokens)[:stop].tobytes()
+        else:
+            packed = pack_tokens(self.tokens[start:stop]).tobytes()
+        size, stride = 4 * (self._unit + self._ahead), 4 * self._unit
         chain = hashes[-1] if hashes else self._root
-        hashes += [
-            chain := sha256(chain + packed[at : at + size]).digest()
-            for at in range(0, len(packed) - size + 1, 4 * self._unit)
-        ]
+        if len(packed) == size:  # A decode fills one unit at a time.
+            hashes.append(sha256(chain + packed).digest())
+        elif len(packed) > size:
+            count = (len(packed) - size) // stride + 1
+            units = np.ndarray(count, f"V{size}", packed, strides=stride).tolist()
+            hashes += [chain := sha256(chain + unit).digest() for unit in units]

@@ -146,8 +146,9 @@ class Rows:
         """Forgets the unanswered steps of a request whose answered work is intact."""
         for rule, row in zip(self.rules, allocation.rows, strict=True):
             keep = ceil_div(allocation.computed, rule.tokens_per_block)
-            self.pool.give_back(row[keep:])
-            del row[keep:]
+            if len(row) > keep:
+                self.pool.give_back(row[keep:])
+                del row[keep:]
         allocation.low = allocation.high = allocation.computed
         allocation.published = min(
             allocation.published, allocation.computed // self.unit * self.unit

@@ -1,8 +1,8 @@
 """Index entries in arrays by block, so that a million of them cost no Python object each."""
 
-import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -44,12 +44,12 @@ class EntryTable:
         if not (listed := list(entries)):
             return EMPTY
         try:
-            *numbers, hashes = zip(*listed, strict=True)
+            *numbers, hashes = (list(map(itemgetter(at), listed)) for at in range(4))
             groups, blocks, tokens = np.array(numbers, np.int32)
             if set(map(len, hashes)) != {HASH_BYTES}:
                 raise ValueError(f"every hash must have {HASH_BYTES} bytes")
             joined = hashes_from(b"".join(hashes))
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise InvalidArgument(f"an entry of the index has the wrong form: {error}") from error
         check_entries(groups, blocks, MAX_GROUPS, MAX_BLOCKS)
         return EMPTY.updated(NO_BLOCKS, Entries(groups, blocks, tokens, joined))
@@ -145,10 +145,10 @@ EMPTY = EntryTable(
     NO_BLOCKS, NO_BLOCKS, np.zeros(0, HASH), np.zeros(0, np.int64), np.zeros(0, _RECORD)
 )
 
-(_FOUR_TRUES,) = struct.unpack("I", bytes([True] * 4))
+_FOUR_TRUES = np.ones(4, np.bool).view(np.uint32)
 
 
-def equal_hashes(first: Hashes, second: Hashes) -> NDArray[np.bool]:
+def equal_hashes(first: Hashes, second: Hashes | Ints) -> NDArray[np.bool]:
     """Compares each hash as four words, and then the four answers as one word."""
     equal: NDArray[np.bool] = first.view(np.uint64) == second.view(np.uint64)
     return np.equal(equal.view(np.uint32), _FOUR_TRUES)
