@@ -108,7 +108,7 @@ class Client:
         """Forgets every entry, and starts a new generation. Call it after a weight update."""
         with self._endpoint.errors():
             response = self._endpoint.index.DropIndex(cache_pb2.DropIndexRequest(cache=cache))
-        self._endpoint.generations.note(response.header)
+        self._indexes.generations.note(response.header)
 
     def scheduler(
         self, cache: str, *, model_fingerprint: str = "", local: bool = True

@@ -36,7 +36,7 @@ class CachedBlocks:
         self._recent_tokens: list[int] = []
         self._recent_hashes: list[bytes] = []
         self._is_recent_stale = False
-        """Whether `_recent` names a block that has been evicted."""
+        """Whether `_recent` may name a block that has lost that entry."""
 
     def add(self, group: int, blocks: list[int], ends: Iterable[int], hashes: list[bytes]) -> None:
         """Makes held blocks available for hits. Each ends the prefix of that length and hash."""
@@ -44,6 +44,8 @@ class CachedBlocks:
         self.clock = clock = self.clock + 1
         recent = self._recent[group]
         for block, key in zip(blocks, hashes):  # noqa: B905 (the keyword doubles a short call)
+            if tags[block]:
+                self._is_recent_stale = True
             tags[block], added_at[block], recent[key] = tag, clock, block
         self._recent_blocks += blocks
         self._recent_tokens += ends
@@ -117,6 +119,7 @@ class CachedBlocks:
         blocks = blocks[(tags[blocks] != 0) & (np.diff(blocks, prepend=0) != 0)]
         tags[blocks] -= _RECENT
         chains.link(blocks)
-        for each in self._recent_blocks, self._recent_tokens, self._recent_hashes, *self._recent:
-            each.clear()
+        self._recent_blocks, self._recent_tokens, self._recent_hashes = [], [], []
+        for recent in self._recent:
+            recent.clear()
         self._is_recent_stale = False

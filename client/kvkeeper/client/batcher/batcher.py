@@ -32,7 +32,7 @@ _Victim = Callable[[], Request | None]
 
 class Batch(NamedTuple):
     step: Step
-    """Still without an attachment."""
+    """It has no attachment yet."""
     work: list[Work]
     """In the order of `step.tokens`."""
 
@@ -40,9 +40,9 @@ class Batch(NamedTuple):
 @dataclass(slots=True)
 class Counts:
     prefix_hit_tokens: int = 0
-    """Found in the cache: on arrival, after a preemption or after a failure."""
+    """Tokens found in the cache: on arrival, after a preemption or after a failure."""
     recomputed_tokens: int = 0
-    """Scheduled again, since a preemption or a failure had lost them."""
+    """Tokens scheduled again, because a preemption or a failure had lost them."""
     preemptions: int = 0
 
 
@@ -64,14 +64,14 @@ class Batcher:
         lookahead: int = 0,
         reads_ahead: bool | None = None,
     ) -> None:
-        """All but `drafter` are the `Allocator`'s arguments."""
+        """Every argument but `drafter` is passed on to the `Allocator`."""
         self._new_allocator = functools.partial(
             Allocator, config, lookahead=lookahead, reads_ahead=reads_ahead
         )
         self.allocator = self._new_allocator(index, live)
         self.counts = Counts()
         self.requests: dict[str, Request] = {}
-        """The unfinished ones. Read only."""
+        """The unfinished requests, by id. Read only."""
         self._config = config
         self._drafter = drafter
         self._queues = Queues()

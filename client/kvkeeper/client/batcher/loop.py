@@ -16,12 +16,12 @@ from kvkeeper.v1.errors import Aborted, InvalidArgument, ResourceExhausted
 
 @dataclass(eq=False)
 class _Run:
-    """A batcher's time with one scheduler. It outlasts a `drive` that is left early."""
+    """What `drive` knows of one batcher with one scheduler. A later `drive` goes on from it."""
 
     pending: deque[tuple[Pending | RanksPending, bool]] = field(default_factory=deque)
     """The steps in flight, and whether each reaches the worker."""
     submitted: int = 0
-    """How many of the batcher's steps there are up to the last of those."""
+    """How many steps the batcher had scheduled when the last of those was submitted."""
     is_over: bool = False
 
 
@@ -95,9 +95,9 @@ def _start(batcher: Batcher, scheduler: Scheduler | Ranks) -> _Run:
 
 
 def _wait_for_earlier_steps(scheduler: Scheduler | Ranks) -> None:
-    """They can still change the index. Ending the epoch instead would dismiss their worker."""
+    """Earlier steps can still change the index. Ending their epoch would dismiss the worker."""
     # The first try may fail behind a refusal that nobody has seen. The second fails only with the
-    # epoch or the session, and then no step is left.
+    # epoch or the whole scheduler, and then no step is left.
     for _ in range(2):
         with contextlib.suppress(Aborted):
             scheduler.submit(Step()).result()

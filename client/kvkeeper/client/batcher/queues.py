@@ -1,4 +1,4 @@
-"""Where each unfinished request stands. No operation goes through all requests."""
+"""The queues of unfinished requests. No operation goes through all requests."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -61,12 +61,12 @@ class RunningQueue:
 
 
 class Queues:
-    """A request waits, runs, or is paused with blocks. One paused without any is in no queue."""
+    """A request waits, runs, or is paused with blocks. If paused without any, it is in no queue."""
 
     def __init__(self) -> None:
         self.waiting, self.running = WaitingQueue(), RunningQueue()
         self.steps = 0
-        """How many have been scheduled. Pauses are measured in them."""
+        """How many steps have been scheduled. Pauses are measured in them."""
         self._paused_at: OrderedDict[Request, int] = OrderedDict()
 
     @property
@@ -89,6 +89,6 @@ class Queues:
         self._paused_at.pop(request, None)
 
     def longest_paused(self, least_steps: int = 0) -> Request | None:
-        """Of the paused requests with blocks, if it has sat out this many steps."""
+        """The request with blocks that has been paused longest, if for at least this many steps."""
         request = next(iter(self._paused_at), None)
         return request if request and self.steps - self._paused_at[request] >= least_steps else None

@@ -36,9 +36,9 @@ class Request:
     allocation: Allocation | None = None
     """None while it waits."""
     awaited: int = 0
-    """Steps in flight that sample for it."""
+    """How many steps in flight sample a token for it."""
     drafts: Sequence[int] = ()
-    """Those that came with its last result."""
+    """The drafts that came with its last result."""
 
     @property
     def paused(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a client has heard of its caches' index generations."""
+"""Tracks the generation of each cache's index, which grows whenever the index is dropped."""
 
 import threading
 from collections.abc import Callable

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvkeeper.client.index.generations import Generations
 from kvkeeper.client.index.snapshot import Index
 from kvkeeper.client.index.table import EMPTY, EntryTable
 from kvkeeper.client.transport import fork
@@ -39,11 +40,12 @@ class IndexReader:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self.generations = Generations()
         self._copies: dict[str, _Copy] = {}
 
     def read(self, cache: str) -> Index:
         table, header, _ = self._update(cache, self._copies.setdefault(cache, _Copy()))
-        return Index(table, header.index_generation, self._endpoint.generations.note(header))
+        return Index(table, header.index_generation, self.generations.note(header))
 
     def catch_up(self, cache: str) -> bool:
         """Starts to update the cache's copy in the background. False if it is at that already.

@@ -15,7 +15,9 @@ from kvkeeper.v1.codec.entries import Entries, hashes_from
 from kvkeeper.v1.errors import InvalidArgument
 
 Ints = NDArray[np.integer[Any]]
-Hashes = Records = NDArray[np.void]
+Hashes = NDArray[np.void]
+Records = NDArray[np.void]
+"""Entries with the fields of `IndexEntry`, and their place."""
 
 HASH = np.dtype(f"V{HASH_BYTES}")
 ENTRY_FIELDS = list(IndexEntry._fields)
@@ -88,8 +90,13 @@ class EntryTable:
             longer[: len(array)].view(np.uint8)[:] = array.view(np.uint8)
             return longer
 
-        arrays = self.groups, self.num_tokens, self.hashes, self.places
-        return type(self)(*map(copy, arrays), older=self.older)  # type: ignore[misc]
+        return type(self)(
+            copy(self.groups),
+            copy(self.num_tokens),
+            copy(self.hashes),
+            copy(self.places),
+            self.older,
+        )
 
     def count(self) -> int:
         return int(np.count_nonzero(self.places)) + len(self.older)

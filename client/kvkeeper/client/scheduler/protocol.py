@@ -84,7 +84,7 @@ class SchedulerProtocol:
         self.join = step_pb2.Join(cache=cache, session=opened.session, header=opened.header)
         self.encoder = StepEncoder(self.config, {id_: row for row, id_ in opened.rows.items()})
         self.connection = Connection(endpoint, self.join, opened.socket if use_local else None)
-        self.index_generation = endpoint.generations.note(opened.header)
+        self.index_generation = indexes.generations.note(opened.header)
         """Gives the newest generation that the client has heard of."""
         self._header = _encoded(opened.header)
         self.waiting_for = ""
@@ -188,7 +188,7 @@ class SchedulerProtocol:
         response = _parse(message)
         # The header comes first and seldom changes, and comparing it is cheaper than reading it.
         if not message.startswith(self._header):
-            self.endpoint.generations.note(response.header)
+            self._indexes.generations.note(response.header)
             self._header = _encoded(response.header)
         match response.WhichOneof("response"):
             case "done":

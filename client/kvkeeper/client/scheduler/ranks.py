@@ -98,7 +98,7 @@ class RanksPending:
 
 
 def _is_failure(part: Pending) -> bool:
-    """An error other than a refusal, which changes nothing."""
+    """Whether the step has ended in an error. A refusal changes nothing, so it does not count."""
     is_refusal = type(part.outcome) in (InvalidArgument, ResourceExhausted, Aborted)
     return isinstance(part.outcome, KvkeeperError) and not is_refusal
 

@@ -1,4 +1,4 @@
-"""A session's stream of encoded messages, over the local socket or gRPC. It mends itself."""
+"""A scheduler's stream of encoded messages, over the local socket or gRPC. It reconnects."""
 
 import contextlib
 import time
@@ -27,7 +27,7 @@ class _Outage:
     def __init__(self) -> None:
         self._began: float | None = None
 
-    def endure(self, error: Unavailable) -> None:
+    def wait_or_raise(self, error: Unavailable) -> None:
         if self._began is None:
             self._began = time.monotonic()
             return
@@ -46,7 +46,7 @@ def persist(call: Callable[..., _Result], *arguments: object) -> _Result:
         try:
             return call(*arguments)
         except Unavailable as error:
-            outage.endure(error)
+            outage.wait_or_raise(error)
 
 
 class Connection:
@@ -104,9 +104,9 @@ class Connection:
         if self._is_closed:
             raise error
         self._outage = self._outage or _Outage()
-        self._outage.endure(error)
+        self._outage.wait_or_raise(error)
         self._link = self._connect()
-        if self._is_closed:  # By another thread, meanwhile.
+        if self._is_closed:  # Another thread has closed it meanwhile.
             self._link.close()
 
     def close(self) -> None:

@@ -12,7 +12,6 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 import grpc
 
-from kvkeeper.client.index.generations import Generations
 from kvkeeper.client.transport import fork
 from kvkeeper.client.transport.default_server import DefaultServer
 from kvkeeper.client.transport.grpc_channel import Credentials, open_channel
@@ -40,7 +39,6 @@ class Endpoint:
         if isinstance(address, os.PathLike) or address.startswith(("/", ".")):
             address = unix_address(Path(address, GRPC_SOCKET))
         self.address = address
-        self.generations = Generations()
         relay = self._relay.address if self._relay else ""
         self.channel = open_channel(address, credentials, timeout, relay)
         self._guard = fork.ForkGuard("client", in_child=partial(fork.leak, self.channel))

@@ -1,7 +1,7 @@
 """Keeps a forked child away from its parent's connections.
 
 A child shares its parent's sockets and leases, and has none of its threads. Whatever it sent,
-read or shut down would happen to the parent's session.
+read or shut down would happen to the parent's connection.
 """
 
 import ctypes

@@ -8,7 +8,6 @@ import contextlib
 import secrets
 import socket
 import threading
-import time
 from collections.abc import Callable
 
 from kvkeeper.client.transport.fork import ForkGuard
@@ -25,19 +24,19 @@ class Relay:
         self.address = f"unix-abstract:{name}"
         self.failure: KvkeeperError | None = None
         """Why the last attempt to connect failed, if it did. gRPC sees only a closed socket."""
-        self._connect, self._is_closed = connect, False
+        self._connect, self._closed = connect, threading.Event()
         self._listener = socket.create_server(f"\0{name}", family=socket.AF_UNIX)
         self._guard = ForkGuard("relay", in_child=self._listener.close)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self) -> None:
         with self._listener:
-            while not self._is_closed:
+            while not self._closed.is_set():
                 try:
                     near, _ = self._listener.accept()
                     threading.Thread(target=self._carry, args=(near,), daemon=True).start()
                 except (OSError, RuntimeError):  # Closed, or out of descriptors or threads for now.
-                    time.sleep(0.01)
+                    self._closed.wait(0.01)
 
     def _carry(self, near: socket.socket) -> None:
         with near:
@@ -60,7 +59,7 @@ class Relay:
     def close(self) -> None:
         """Each connection ends when gRPC closes it."""
         if not self._guard.is_inherited:
-            self._is_closed = True
+            self._closed.set()
             _shut_down(self._listener)
 
 
