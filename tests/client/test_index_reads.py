@@ -49,6 +49,10 @@ def own(server):
             client.delete_cache(rig.name)
 
 
+def blocks_read(messages):
+    return [block for message in messages for block in message.entries.blocks]
+
+
 def test_an_index_reads_like_a_list():
     entries = [
         entry(block % 700 + 1, block) for block in random.Random(0).sample(range(9999), 1500)
@@ -93,6 +97,7 @@ def test_a_later_read_gets_only_changes_and_leaves_the_earlier_one_alone(own):
     write(own, entry(1, 1), entry(40))
     own.run(Step(zero=[2]))
     assert own.scheduler.index() == [entry(3), entry(1, 1), entry(40)]
+    assert blocks_read(own.reads[-1]) == [1, 40]
     assert first == [entry(1), entry(2), entry(3)]
 
 
@@ -134,6 +139,7 @@ def test_a_scheduler_keeps_the_copy_fresh_while_it_publishes(own, monkeypatch):
         eventually(lambda count=1 + name: len(own.reads) == count)
         fork._finish_background_calls()
     assert own.scheduler.index() == [entry(block, 10) for block in range(1, 11)]
+    assert len(blocks_read(own.reads[-1])) <= 1
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -48,7 +48,7 @@ class Run:
         self.truths = {}  # by request id: its tokens to the end, and its salt
         self.prefixes = {}  # by hash: the tokens that it stands for
         self.ends = {}  # by request id: its last step's seq_len
-        self.state_spans = [
+        self.state_sizes = [
             group.block_size
             for group in self.config.groups
             if not is_attention(group) and group.recurrent.mode != PER_REQUEST
@@ -104,9 +104,9 @@ class Run:
         self.truths[request_id] = truth, salt
         prefix = self.batcher.allocator.prefix(truth, salt)
         for group in self.config.groups if self.caches_prefixes else ():
-            span = tokens_per_block(self.config, group)
-            hashes = prefix.hashes(span, 0, len(truth) // span)
-            self.prefixes.update((key, (truth, (i + 1) * span)) for i, key in enumerate(hashes))
+            size = tokens_per_block(self.config, group)
+            hashes = prefix.hashes(size, 0, len(truth) // size)
+            self.prefixes.update((key, (truth, (i + 1) * size)) for i, key in enumerate(hashes))
         self.batcher.add(request_id, prompt, count, salt=salt)
 
     @property
@@ -139,7 +139,7 @@ class Run:
             for i, end in zip(frame.order_host.tolist(), frame.seq_lens_host.tolist(), strict=True):
                 last, self.ends[names[i]] = self.ends.get(names[i]), end
                 if names[i] not in step.admit:
-                    moves = ((end - 1) // span - (last - 1) // span for span in self.state_spans)
+                    moves = ((end - 1) // size - (last - 1) // size for size in self.state_sizes)
                     self.events["states moving back"] += min(moves, default=0) < 0
             frame.done(*self.engine.run(frame))
         self.events["steps"] += 1
@@ -229,7 +229,7 @@ def test_every_read_is_right_under_random_traffic(rig, name):
     expected |= {"worker failures", "scheduler restarts"}
     if run.caches_prefixes:
         expected |= {"prefix hits", "checked entries"}
-    if run.state_spans:
+    if run.state_sizes:
         expected.add("states moving back")
     assert [event for event in expected if not run.events[event]] == []
 
