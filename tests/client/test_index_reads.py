@@ -11,8 +11,11 @@ import pytest
 from kvkeeper.client import Client, Index, IndexEntry, Step
 from kvkeeper.client.allocator import Allocator
 from kvkeeper.client.index.snapshot import shared_entries
+from kvkeeper.client.index.table import EMPTY, TableBuilder
 from kvkeeper.client.scheduler import protocol
 from kvkeeper.client.transport import fork
+from kvkeeper.v1.cache_pb2 import IndexEntries
+from kvkeeper.v1.codec.entries import Entries
 from kvkeeper.v1.errors import InvalidArgument, NotFound
 from tests.support.harness import Rig, attention, config, eventually, new_request
 
@@ -99,6 +102,19 @@ def test_a_later_read_gets_only_changes_and_leaves_the_earlier_one_alone(own):
     assert own.scheduler.index() == [entry(3), entry(1, 1), entry(40)]
     assert blocks_read(own.reads[-1]) == [1, 40]
     assert first == [entry(1), entry(2), entry(3)]
+
+
+def test_a_table_is_the_same_however_its_entries_are_split_into_messages():
+    rng = random.Random(0)
+    entries = [entry(rng.randrange(1, 2 + at // 2), at) for at in range(200)]
+    builder = TableBuilder(EMPTY)
+    for start in range(0, len(entries), 7):
+        groups, blocks, tokens, hashes = zip(*entries[start : start + 7], strict=True)
+        page = IndexEntries(
+            groups=groups, blocks=blocks, num_tokens=tokens, hashes=b"".join(hashes)
+        )
+        builder.add(Entries.from_message(page))
+    assert Index(builder.finish()) == entries
 
 
 def test_the_copy_always_equals_a_whole_read(own, server):

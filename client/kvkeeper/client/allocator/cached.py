@@ -12,6 +12,9 @@ from kvkeeper.client.index.table import HASH, EntryTable, Ints
 MAX_RECENT = 4096
 """Entries that may wait in Python objects. Moving them to the arrays takes under a millisecond."""
 
+_BLOCKS_AT_ONCE = 8192
+"""Parts of this size keep the temporary arrays of a large change in the processor's cache."""
+
 _RECENT = 128
 """A bit in a block's tag. It says that the entry is not in the arrays yet."""
 
@@ -101,12 +104,14 @@ class CachedBlocks:
         places = table.places[: len(tags)]
         gained = np.flatnonzero(differs[: len(places)] & (places != 0))
         tags[lost] = 0
-        tags[gained] = table.groups[gained] + 1
-        self._num_tokens[gained] = table.num_tokens[gained]
-        chains.hashes.put(gained, table.hashes.take(gained))
         self.clock += 1
-        np.asarray(self._added_at)[gained] = self.clock
-        chains.link(gained)
+        for start in range(0, len(gained), _BLOCKS_AT_ONCE):
+            blocks = gained[start : start + _BLOCKS_AT_ONCE]
+            tags[blocks] = table.groups[blocks] + 1
+            self._num_tokens[blocks] = table.num_tokens[blocks]
+            chains.hashes.put(blocks, table.hashes.take(blocks))
+            np.asarray(self._added_at)[blocks] = self.clock
+            chains.link(blocks)
         return lost, table.oldest_first(gained)
 
     def _merge(self) -> None:

@@ -22,7 +22,7 @@ class BlockPool:
         self.num_free = max(num_blocks - 1, 0)
         """Read only."""
         self._holders = [0] * num_blocks
-        self._blank = _as_stack(np.arange(num_blocks - 1, 0, -1))
+        self._blank = _as_stack(np.arange(num_blocks - 1, 0, -1, dtype=np.int32))
         self._idle = LeastRecentlyUsed(num_blocks)
 
     def take(self, count: int) -> list[int]:
@@ -81,7 +81,7 @@ class BlockPool:
         self._idle.remove_array(lost)
         self._idle.add_array(gained)
         if len(lost) or len(gained):
-            blank = np.concatenate([self._blank, lost])
+            blank = np.concatenate([self._blank, lost], dtype=np.uint32, casting="unsafe")
             self._blank = _as_stack(
                 blank[np.frombuffer(self.cached.is_cached, np.uint8)[blank] == 0]
             )

@@ -2,13 +2,12 @@
 
 import contextlib
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
-
-import numpy as np
 
 from kvkeeper.client.index.generations import Generations
 from kvkeeper.client.index.snapshot import Index
-from kvkeeper.client.index.table import EMPTY, EntryTable
+from kvkeeper.client.index.table import EMPTY, EntryTable, TableBuilder
 from kvkeeper.client.transport import fork
 from kvkeeper.client.transport.endpoint import Endpoint
 from kvkeeper.v1.cache_pb2 import Header, ReadIndexRequest
@@ -27,6 +26,8 @@ _NEVER_READ = _Read(EMPTY, Header(), 0)
 
 @dataclass
 class _Copy:
+    num_blocks: int
+    """The cache's, or 0 if the first reader did not know it."""
     latest: _Read = _NEVER_READ
     is_catching_up: bool = False
 
@@ -43,8 +44,8 @@ class IndexReader:
         self.generations = Generations()
         self._copies: dict[str, _Copy] = {}
 
-    def read(self, cache: str) -> Index:
-        table, header, _ = self._update(cache, self._copies.setdefault(cache, _Copy()))
+    def read(self, cache: str, num_blocks: int = 0) -> Index:
+        table, header, _ = self._update(cache, self._copies.setdefault(cache, _Copy(num_blocks)))
         return Index(table, header.index_generation, self.generations.note(header))
 
     def catch_up(self, cache: str) -> bool:
@@ -78,31 +79,31 @@ class IndexReader:
 
     def _update(self, cache: str, copy: _Copy) -> _Read:
         try:
-            copy.latest = read = self._read_since(cache, copy.latest)
+            copy.latest = read = self._read_since(cache, copy.latest, copy.num_blocks)
         except NotFound:
             self.forget(cache)
             raise
         return read
 
-    def _read_since(self, cache: str, earlier: _Read) -> _Read:
+    def _read_since(self, cache: str, earlier: _Read, num_blocks: int) -> _Read:
         request = ReadIndexRequest(
             cache=cache, since_revision=earlier.revision, incarnation=earlier.header.incarnation
         )
-        pages, changes = [], []
         with self._endpoint.errors():
-            for response in self._endpoint.index.ReadIndex(request):
-                pages.append(Entries.from_message(response.entries))
-                changes.append(blocks_from_message(response.changed_blocks))
-        entries = Entries(*map(np.concatenate, zip(*pages, strict=True)))
-        pages.clear()
-        # Even an empty read has one message, and all of a read's messages agree on these fields.
-        base = earlier.table if response.only_changes else EMPTY
-        table = base.updated(np.concatenate(changes), entries)
+            responses = iter(self._endpoint.index.ReadIndex(request))
+            first = next(responses)  # Even an empty read has one message.
+            base = earlier.table if first.only_changes else EMPTY
+            builder = TableBuilder(base, num_blocks)
+            for response in chain([first], responses):
+                builder.remove(blocks_from_message(response.changed_blocks))
+                builder.add(Entries.from_message(response.entries))
+        table = builder.finish()
         several = table.older["block"]
-        if len(several) and base.has_entries(several[np.isin(several, entries.blocks)]).any():
+        changed = several[table.places[several] > base.last_place()]
+        if base.has_entries(changed).any():
             # A block has several entries now, and some may be from before. The changes do not
             # say how old those are, so only a whole read gives the order.
-            return self._read_since(cache, _NEVER_READ)
+            return self._read_since(cache, _NEVER_READ, num_blocks)
         header = Header()
-        header.CopyFrom(response.header)  # The field itself would keep the whole message alive.
-        return _Read(table, header, response.revision)
+        header.CopyFrom(first.header)  # The field itself would keep the whole message alive.
+        return _Read(table, header, first.revision)

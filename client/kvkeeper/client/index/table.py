@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
@@ -22,7 +22,6 @@ Records = NDArray[np.void]
 HASH = np.dtype(f"V{HASH_BYTES}")
 ENTRY_FIELDS = list(IndexEntry._fields)
 _RECORD = np.dtype([*zip(ENTRY_FIELDS, ("i4", "i4", "i4", HASH), strict=True), ("place", "i8")])
-NO_BLOCKS = np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,52 +53,15 @@ class EntryTable:
         except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise InvalidArgument(f"an entry of the index has the wrong form: {error}") from error
         check_entries(groups, blocks, MAX_GROUPS, MAX_BLOCKS)
-        return EMPTY.updated(NO_BLOCKS, Entries(groups, blocks, tokens, joined))
-
-    def updated(self, changed: Ints, entries: Entries, places: Ints | None = None) -> Self:
-        """A table in which the `changed` blocks have lost their entries, and `entries` are added.
-
-        Those come oldest first, and are the newest unless `places` says otherwise. Each names a
-        block that has no entry by then.
-        """
-        blocks = entries.blocks.astype(np.intp)
-        if not len(changed) and not len(blocks):
-            return self
-        if places is None:
-            first = self.places.max(initial=0) + 1
-            places = np.arange(first, first + len(blocks))
-        last_block = max(changed.max(initial=0), blocks.max(initial=0))
-        table = self._copy(max(len(self.places), last_block + 1))
-        table.places[changed] = 0
-        older = self.older[table.places[self.older["block"]] != 0]
-        # Where a block is named several times, numpy keeps the last value, which is the newest.
-        hashes = entries.hashes.view(HASH)[:, 0]
-        table.places[blocks] = places
-        table.groups[blocks] = entries.groups
-        table.num_tokens[blocks] = entries.num_tokens
-        table.hashes.put(blocks, hashes)
-        displaced = np.flatnonzero(table.places[blocks] != places)
-        fields = entries.groups, blocks, entries.num_tokens, hashes, places
-        return replace(table, older=np.concatenate([older, _records(fields, displaced)]))
-
-    def _copy(self, num_blocks: int) -> Self:
-        """A copy with room for this many blocks, to be filled before anyone else sees it."""
-
-        def copy(array: NDArray[Any]) -> NDArray[Any]:
-            longer = np.zeros(num_blocks, array.dtype)
-            longer[: len(array)].view(np.uint8)[:] = array.view(np.uint8)
-            return longer
-
-        return type(self)(
-            copy(self.groups),
-            copy(self.num_tokens),
-            copy(self.hashes),
-            copy(self.places),
-            self.older,
-        )
+        builder = TableBuilder(EMPTY)
+        builder.add(Entries(groups, blocks, tokens, joined))
+        return builder.finish()
 
     def count(self) -> int:
         return int(np.count_nonzero(self.places)) + len(self.older)
+
+    def last_place(self) -> int:
+        return int(self.places.max(initial=0))
 
     def has_entries(self, blocks: Ints) -> NDArray[np.bool]:
         is_inside = blocks < len(self.places)
@@ -109,14 +71,21 @@ class EntryTable:
     def oldest_first(self, blocks: Ints) -> Ints:
         """Sorts blocks by their newest entries."""
         # Sorting one integer for each is several times faster than an argsort.
-        return np.sort(self.places[blocks] * MAX_BLOCKS + blocks) & (MAX_BLOCKS - 1)
+        keys = self.places[blocks]
+        keys *= MAX_BLOCKS
+        keys += blocks
+        keys.sort()
+        keys &= MAX_BLOCKS - 1
+        return keys
+
+    def newest_records(self, blocks: Ints) -> Records:
+        hashes, places = self.hashes.take(blocks), self.places[blocks]
+        return _records((self.groups[blocks], blocks, self.num_tokens[blocks], hashes, places))
 
     def records(self, blocks: Ints | None = None) -> Records:
         """All entries of these distinct blocks, or of all blocks, oldest first."""
         blocks = np.flatnonzero(self.places) if blocks is None else blocks[self.has_entries(blocks)]
-        every_block = np.arange(len(self.places), dtype=np.int32)
-        fields = self.groups, every_block, self.num_tokens, self.hashes, self.places
-        newest = _records(fields, self.oldest_first(blocks))
+        newest = self.newest_records(self.oldest_first(blocks))
         if not len(self.older):
             return newest
         both = np.concatenate([self.older[np.isin(self.older["block"], blocks)], newest])
@@ -134,7 +103,7 @@ class EntryTable:
         )
         return agrees
 
-    def shared_with(self, other: "EntryTable") -> Self:
+    def shared_with(self, other: "EntryTable") -> "EntryTable":
         """The entries that the other table has too, in this one's order."""
         agrees = other.agrees_with(self.groups, self.num_tokens, self.hashes)
         shared = replace(self, places=self.places * agrees)
@@ -144,12 +113,86 @@ class EntryTable:
         ours, theirs = self.records(several), other.records(several)
         kept = ours[np.isin(_as_bytes(ours), _as_bytes(theirs))]
         hashes = hashes_from(kept["hash"].tobytes())
-        entries = Entries(kept["group"], kept["block"], kept["num_tokens"], hashes)
-        return shared.updated(several, entries, kept["place"])
+        builder = TableBuilder(shared)
+        builder.remove(several[several < len(self.places)])
+        builder.add(
+            Entries(kept["group"], kept["block"], kept["num_tokens"], hashes), kept["place"]
+        )
+        return builder.finish()
+
+
+class TableBuilder:
+    """Makes a new table from an earlier one: first `remove`, then `add`, each any number of times.
+
+    It works a message at a time, since touching fresh memory is most of a large read's cost.
+    """
+
+    def __init__(self, base: EntryTable, num_blocks: int = 0) -> None:
+        """`num_blocks` is the cache's, if known. The arrays then never have to grow."""
+        self._base = self._table = base
+        self._num_blocks, self._used = num_blocks, len(base.places)
+        self._next_place = base.last_place() + 1
+        self._older = [base.older]
+
+    def remove(self, blocks: Ints) -> None:
+        if len(blocks):
+            places = self._make_room(blocks).places
+            places[blocks] = 0
+            self._older = [older[places[older["block"]] != 0] for older in self._older]
+
+    def add(self, entries: Entries, places: Ints | None = None) -> None:
+        """Takes entries oldest first. They are the newest ones, unless `places` says otherwise."""
+        if not len(blocks := entries.blocks.astype(np.intp)):
+            return
+        table, hashes = self._make_room(blocks), entries.hashes.view(HASH)[:, 0]
+        if places is None:
+            places = self._next_place + np.arange(len(blocks))
+            self._next_place += len(blocks)
+        if len(occupied := blocks[table.places[blocks] != 0]):
+            self._older.append(table.newest_records(np.unique(occupied)))
+        # Where a block is named several times, numpy keeps the last value, which is the newest.
+        table.places[blocks] = places
+        table.groups[blocks] = entries.groups
+        table.num_tokens[blocks] = entries.num_tokens
+        table.hashes.put(blocks, hashes)
+        if len(older := np.flatnonzero(table.places[blocks] != places)):
+            fields = entries.groups, blocks, entries.num_tokens, hashes, places
+            self._older.append(_records(field[older] for field in fields))
+
+    def finish(self) -> EntryTable:
+        if self._table is self._base:
+            return self._base
+        table, used = self._table, slice(self._used)
+        older = np.concatenate(self._older)
+        return EntryTable(
+            table.groups[used],
+            table.num_tokens[used],
+            table.hashes[used],
+            table.places[used],
+            older,
+        )
+
+    def _make_room(self, blocks: Ints) -> EntryTable:
+        """The table to write to. The first change copies the base, which others may be reading."""
+        table, self._used = self._table, max(self._used, int(blocks.max()) + 1)
+        if table is self._base or self._used > len(table.places):
+            length = max(self._used, self._num_blocks) if table is self._base else 2 * self._used
+            self._table = EntryTable(
+                _extended(table.groups, length),
+                _extended(table.num_tokens, length),
+                _extended(table.hashes, length),
+                _extended(table.places, length),
+                EMPTY.older,
+            )
+        return self._table
 
 
 EMPTY = EntryTable(
-    NO_BLOCKS, NO_BLOCKS, np.zeros(0, HASH), np.zeros(0, np.int64), np.zeros(0, _RECORD)
+    np.zeros(0, np.int32),
+    np.zeros(0, np.int32),
+    np.zeros(0, HASH),
+    np.zeros(0, np.int64),
+    np.zeros(0, _RECORD),
 )
 
 _FOUR_TRUES = np.ones(4, np.bool).view(np.uint32)
@@ -170,11 +213,14 @@ def check_entries(groups: Ints, blocks: Ints, num_groups: int, num_blocks: int) 
         )
 
 
-def _records(fields: Iterable[NDArray[Any]], chosen: Ints) -> Records:
-    records = np.empty(len(chosen), _RECORD)
-    for name, values in zip([*ENTRY_FIELDS, "place"], fields, strict=True):
-        records[name] = values.take(chosen)
-    return records
+def _extended(array: NDArray[Any], length: int) -> NDArray[Any]:
+    longer = np.zeros(length, array.dtype)
+    longer[: len(array)].view(np.uint8)[:] = array.view(np.uint8)
+    return longer
+
+
+def _records(fields: Iterable[NDArray[Any]]) -> Records:
+    return np.rec.fromarrays(list(fields), _RECORD).view(_RECORD, np.ndarray)
 
 
 def _as_bytes(records: Records) -> Records:

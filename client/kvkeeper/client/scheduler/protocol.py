@@ -273,7 +273,7 @@ class SchedulerProtocol:
         return persist(live_requests, self.endpoint, self.join.cache)
 
     def index(self) -> Index:
-        return persist(self._indexes.read, self.join.cache)
+        return persist(self._indexes.read, self.join.cache, self.config.num_blocks)
 
     def _end_epoch(self, new_epoch: int, ended: step_pb2.EpochEnded) -> None:
         if new_epoch <= self._epoch:
