@@ -6,7 +6,7 @@ import struct
 import pytest
 from google.protobuf.message import DecodeError
 
-from kvkeeper.server.session.step import PendingStep
+from kvkeeper.server.session.step import Parser, PendingStep
 from kvkeeper.v1.codec.steps import Field
 from kvkeeper.v1.errors import InvalidArgument
 from kvkeeper.v1.step_pb2 import Step, StreamStepsRequest
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("server")  # It has compiled the parser.
 
 def parse(request):
     step = PendingStep(request, None, 0)
-    step.parse()
+    step.parse(Parser())
     return step
 
 

@@ -16,7 +16,7 @@ from kvkeeper.kernels.validate.states import apply_accepted
 from kvkeeper.kernels.validate.step import commit, validate
 from kvkeeper.server.session.refusals import refusal
 from kvkeeper.server.session.request_table import RequestTable, admitted_ids
-from kvkeeper.server.session.step import PendingStep, blank_step
+from kvkeeper.server.session.step import Parser, PendingStep
 from kvkeeper.server.store.block_store import BlockStore
 from kvkeeper.v1.cache_pb2 import BlockList, LiveRequest
 from kvkeeper.v1.codec.steps import Field
@@ -43,7 +43,7 @@ class BlockTables:
         self._phases = [list(each.moves) for each in self._staged]
         self._result, self._num_moves = staged.result[0], staged.num_moves.data
         self._reordered = np.zeros(config.max_requests, np.int32)
-        arguments = tables, staged, blank_step(), self.batches[0]
+        arguments = tables, staged, Parser().parsed, self.batches[0]
         self._validate = entry(validate, *arguments, 0)
         self._commit = entry(commit, *arguments, False)
         counts = memoryview(b"").cast("i")
@@ -56,7 +56,7 @@ class BlockTables:
 
         It fills that buffer's batch, and returns the phases of moves that have work.
         """
-        store, tables, parsed = self._store, self.tables, step.parsed
+        store, tables, parsed = self._store, self.tables, step.parser.parsed
         staged, batch = self._staged[buffer_index], self.batches[buffer_index]
         if not self._validate(tables, staged, parsed, batch, store.next_serial()):
             raise refusal(self._result, self.requests.ids | admitted_ids(step))

@@ -21,7 +21,7 @@ from kvkeeper.server.session.block_tables import BlockTables
 from kvkeeper.server.session.dispatch import Dispatcher
 from kvkeeper.server.session.frames import FrameBuilder
 from kvkeeper.server.session.responder import Responder
-from kvkeeper.server.session.step import PendingStep
+from kvkeeper.server.session.step import USUAL_BYTES, Parser, PendingStep
 from kvkeeper.server.session.workers import Worker, WorkerSet
 from kvkeeper.server.store.block_store import BlockStore
 from kvkeeper.v1.codec.steps import Field
@@ -85,6 +85,8 @@ class Pipeline:
         self._prepared: deque[PendingStep] = deque()
         self._lost: list[PendingStep] = []
         """Steps that the worker has finished, but which failed here and have no answer."""
+        self._parsers: list[Parser] = []
+        """Those that no step has."""
         # This is a stack, since the buffer that was just freed is the one in the CPU's caches.
         self._free_buffers = list(reversed(range(NUM_STEP_BUFFERS)))
 
@@ -107,7 +109,7 @@ class Pipeline:
     def submit(self, message: bytes, peer: Peer) -> None:
         step = PendingStep(message, peer, self.next_number)
         try:
-            step.parse()
+            step.parse(self._parsers.pop() if self._parsers else Parser())
             if (epoch := step.sizes[_EPOCH]) and epoch != self.epoch:
                 raise Aborted(f"step {step.number} is for epoch {epoch}, not {self.epoch}")
             if step.number != self.next_number:
@@ -260,6 +262,8 @@ class Pipeline:
             self._stats.count_step(step.num_tokens, step.decode_tokens, hits, step.times)
             self._responder.done(step.peer, step.number, accepted, attachment)
             self.done_serial = step.serial
+            if step.parser.capacity == USUAL_BYTES:
+                self._parsers.append(step.parser)
         except Exception as error:
             self._fail(error)
             self._lost.append(step)

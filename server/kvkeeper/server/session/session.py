@@ -14,7 +14,6 @@ from kvkeeper.server.session.pipeline import Parts
 from kvkeeper.server.session.responder import Responder
 from kvkeeper.server.session.scheduler_calls import SchedulerCalls
 from kvkeeper.server.session.scheduler_link import SchedulerLink
-from kvkeeper.server.session.step import compiled_reader
 from kvkeeper.server.session.worker_calls import WorkerCalls
 from kvkeeper.server.session.workers import WorkerSet
 from kvkeeper.server.store.block_store import BlockStore
@@ -33,7 +32,6 @@ class Session:
         self.config, self._store = config, store
         tables = BlockTables(config, store)
         self._usage = BlockUsage(tables.tables)
-        compiled_reader()
         with contextlib.ExitStack() as undo:
             buffers = FrameBuffers(config, store, use_triton)
             undo.callback(buffers.close)

@@ -19,7 +19,9 @@ from kvkeeper.v1.errors import InvalidArgument
 _NUMBER, _PUBLISHED = Field.NUMBER.value, Field.PUBLISHED_BLOCKS.value
 _ENTRY_FIELDS = Field.PUBLISHED_GROUPS.value, _PUBLISHED, Field.PUBLISHED_TOKENS.value
 _HASHES = Field.PUBLISHED_HASHES.value
-_INT32, _INT64, _UINT8 = map(np.dtype, (np.int32, np.int64, np.uint8))
+
+USUAL_BYTES = 1 << 18
+"""A larger message gets a parser of its own, which is not kept."""
 
 jitable(steps.read_step, steps.walk_request, steps.walk_step, wire.read_field, wire.read_varint)
 
@@ -29,23 +31,32 @@ def _read_step(message: bytes, step: ParsedStep) -> int:
     return steps.read_step(message, step)
 
 
-def blank_step(num_words: int = 0) -> ParsedStep:
-    fields = np.empty(num_words, _INT32), np.empty(FIELD_NUMBERS, _INT64)
-    return tuple.__new__(ParsedStep, (*fields, np.empty(FIELD_NUMBERS, _INT64)))
+class Parser:
+    """Holds the parsed form of one step. Allocating it takes longer than parsing does, so a step
+    that is done hands its parser on to a later one.
+    """
+
+    def __init__(self, message_bytes: int = 0) -> None:
+        self.capacity = max(message_bytes, USUAL_BYTES)
+        starts, sizes = np.empty((2, FIELD_NUMBERS), np.int64)
+        self.parsed = ParsedStep(np.empty(self.capacity // 4, np.int32), starts, sizes)
+        # Python reads a memoryview faster than an array.
+        self.starts, self.sizes = starts.data, sizes.data
+        self.read = _compiled_reader()
 
 
 @functools.cache
-def compiled_reader() -> Callable[[bytes, ParsedStep], int]:
-    return entry(_read_step, b"", blank_step())
+def _compiled_reader() -> Callable[[bytes, ParsedStep], int]:
+    return entry(_read_step, b"", ParsedStep(np.empty(0, np.int32), *np.empty((2, 0), np.int64)))
 
 
 class PendingStep:
     """A step that has no answer yet."""
 
     # `parse` sets these.
-    parsed: ParsedStep
-    sizes: list[int]
-    """`parsed.sizes`, which Python reads faster as a list."""
+    parser: Parser
+    sizes: "memoryview[int]"
+    """Each field's length, or its value if it is a number."""
     is_parsed = publishes = False
 
     # These are set when the step is prepared.
@@ -67,34 +78,35 @@ class PendingStep:
     def __init__(self, message: bytes, peer: Peer, default_number: int) -> None:
         self.message, self.peer, self.number = message, peer, default_number
 
-    def parse(self) -> None:
+    def parse(self, parser: Parser) -> None:
         """A broken step is an InvalidArgument, and a request without a step a DecodeError."""
-        self.parsed = parsed = blank_step(len(self.message) >> 2)
-        if (verdict := compiled_reader()(self.message, parsed)) != steps.READ:
+        if len(self.message) > parser.capacity:
+            parser = Parser(len(self.message))
+        if (verdict := parser.read(self.message, parser.parsed)) != steps.READ:
             if verdict == steps.BAD_STEP:
                 raise InvalidArgument("the step is not a valid kvkeeper.v1.Step message")
             if verdict == steps.NO_STEP:
                 raise DecodeError("step: every request after the first must have one")
             raise DecodeError("a request is not a valid StreamStepsRequest")
-        self.sizes = sizes = parsed.sizes.tolist()
+        self.parser, self.sizes = parser, (sizes := parser.sizes)
         self.number = sizes[_NUMBER] or self.number
         self.is_parsed, self.publishes = True, sizes[_PUBLISHED] > 0
 
     def values(self, field: int) -> Int32s:
         """Those of a `repeated sfixed32` field."""
-        start = self.parsed.starts.item(field)
-        return self.parsed.words[start : start + self.sizes[field]]
+        start = self.parser.starts[field]
+        return self.parser.parsed.words[start : start + self.sizes[field]]
 
     def payload(self, field: int) -> bytes:
         """That of a field of bytes."""
         if not (size := self.sizes[field]):
             return b""
-        start = self.parsed.starts.item(field)
+        start = self.parser.starts[field]
         return self.message[start : start + size]
 
     def published(self) -> Entries:
         """For a step that has passed validation."""
         groups, blocks, tokens = map(self.values, _ENTRY_FIELDS)
-        start = self.parsed.starts.item(_HASHES)
-        hashes = np.ndarray((len(blocks), HASH_BYTES), _UINT8, self.message, start)
+        start = self.parser.starts[_HASHES]
+        hashes = np.ndarray((len(blocks), HASH_BYTES), np.uint8, self.message, start)
         return Entries(groups, blocks, tokens, hashes)
