@@ -21,6 +21,8 @@ _OLD_LAYER_TYPES = {"attention": FULL, "mamba": LINEAR}
 _UNSUPPORTED = ("add_cross_attention", "use_bidirectional_attention", "per_layer_config")
 _FOR_THE_WHOLE_MODEL = (*SECTIONS, "is_causal")
 """A multimodal config may have these outside its `text_config`."""
+_ROPE_FOR_ANY_LENGTH = ("default", "linear", "llama3", "yarn", "deepseek_yarn", "mrope")
+"""With other kinds, such as longrope, an engine's max_model_len can change every key."""
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Architecture:
     dtype: str
     max_model_len: int
     kinds: list[Kind]
+    rope_depends_on_length: bool = False
 
 
 def read_architecture(values: Mapping[str, Any], options: Options) -> Architecture:
@@ -49,7 +52,18 @@ def read_architecture(values: Mapping[str, Any], options: Options) -> Architectu
     if not family.keeps:
         return Architecture(model_type, "", length, [])
     shard = Shard(settings, options)
-    return Architecture(model_type, shard.dtype, length, _kinds(family, shard))
+    rope = [settings.get("rope_parameters"), settings.get("rope_scaling")]
+    return Architecture(
+        model_type, shard.dtype, length, _kinds(family, shard), any(map(_depends_on_length, rope))
+    )
+
+
+def _depends_on_length(rope: object) -> bool:
+    """`rope` is one set of RoPE parameters, or has a set for each type of layer."""
+    if not isinstance(rope, Mapping):
+        return False
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    return kind not in _ROPE_FOR_ANY_LENGTH or any(map(_depends_on_length, rope.values()))
 
 
 def _identify(values: Mapping[str, Any]) -> tuple[str, Family, Settings]:

@@ -18,14 +18,14 @@ from kvkeeper.v1.errors import InvalidArgument
 
 def blocks_per_request(config: CacheConfig, group: Group, length: int) -> int:
     """Most blocks that a request of this length holds in a group while it decodes."""
-    span = tokens_per_block(config, group)
-    blocks = ceil_div(length, span)
+    block_tokens = tokens_per_block(config, group)
+    blocks = ceil_div(length, block_tokens)
     if not is_attention(group):
         # An aligned state needs a second block while it crosses a boundary.
         running = 1 if group.recurrent.mode == STATE_MODE_PER_REQUEST else min(blocks, 2)
         return running + config.max_drafts
     if window := group.attention.window:
-        return min(blocks, ceil_div(window - 1 + config.max_drafts, span) + 1)
+        return min(blocks, ceil_div(window - 1 + config.max_drafts, block_tokens) + 1)
     return blocks
 
 
@@ -43,11 +43,11 @@ class Plan:
 
     model_type: str
     config: CacheConfig
-    """Resolved, and ready to create a cache with."""
+    """It has every default filled in, and is ready to create a cache with."""
 
     @property
     def bytes_per_token(self) -> int:
-        """Over all attention layers, without padding."""
+        """The keys and values of one token in all attention layers, without padding."""
         groups = filter(is_attention, self.config.groups)
         return sum(len(group.layers) * token_bytes(group.attention) for group in groups)
 
@@ -95,7 +95,7 @@ class Plan:
         return (self.config.num_blocks - 1) // blocks if blocks else self.config.max_requests
 
     def to_dict(self, length: int) -> dict[str, Any]:
-        """For JSON. `config` is in protobuf's JSON form, which a create call takes as it is."""
+        """The figures for JSON. `config` is in protobuf's JSON form, which CreateCache takes."""
         return {
             "model_type": self.model_type,
             "bytes_per_token": self.bytes_per_token,

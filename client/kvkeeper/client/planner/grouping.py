@@ -1,4 +1,4 @@
-"""Chooses the block size, and deals layers into groups that overlay each other well."""
+"""Chooses the block size, and splits the layers into groups of about equal size."""
 
 from math import lcm
 
@@ -21,12 +21,16 @@ TYPICAL_LENGTH = 8192
 
 
 def form_groups(
-    architecture: Architecture, options: Options, base: CacheConfig
+    architecture: Architecture, options: Options, base: CacheConfig, counts: list[int]
 ) -> list[list[Group]]:
-    """The groups of each pipeline stage. They differ only in their layers, so one step fits all."""
+    """The groups of each pipeline stage. They differ only in their layers, so one step fits all.
+
+    `counts` says how many groups each kind of layer gets. If it is empty, they are chosen here.
+    """
     kinds = architecture.kinds
     _set_block_sizes([kind.template for kind in kinds], options, base)
-    counts = _group_counts(kinds, base) if kinds else []
+    if kinds and not counts:
+        counts = _group_counts(kinds, base)
     return [
         [
             _group(kind, kind.stages[stage][first::count])
@@ -70,7 +74,10 @@ def _kernel_block(longest_hit: int) -> int:
 
 
 def _group_counts(kinds: list[Kind], base: CacheConfig) -> list[int]:
-    """A block is as deep as the deepest group, so shallower groups pad every block they hold."""
+    """Chooses how many groups to split each kind of layer into.
+
+    Every block has room for the group with the most layers, so a smaller group wastes part of it.
+    """
     most = [max(map(len, kind.stages)) for kind in kinds]
     fewest = [min(map(len, kind.stages)) for kind in kinds]
     length = min(base.max_model_len, TYPICAL_LENGTH)

@@ -33,11 +33,11 @@ class Options:
     """Zero and empty mean the model's own value, or else the default in config.proto."""
 
     dtype: str = ""
-    """The model's. Conv windows have it, and so does everything below unless it is set."""
+    """The model's dtype. Conv windows have it, and it is the default for the next two."""
     kv_dtype: str = ""
-    """Unset, a checkpoint's quantization config may choose it."""
+    """The dtype of keys and values. If it is unset, a quantized checkpoint may choose it."""
     state_dtype: str = ""
-    """Of temporal states."""
+    """The dtype of temporal states, such as those of an SSM."""
 
     max_model_len: int = 0
     max_requests: int = 0
@@ -46,7 +46,7 @@ class Options:
     graph_sizes: Sequence[int] = ()
 
     block_size: int = 0
-    """Unset, a hybrid's blocks grow until an attention page holds a state."""
+    """If it is unset, a hybrid's blocks grow until an attention page is as large as a state."""
     kernel_block_size: int = 0
     layout: str = ""
     backend: str = ""
