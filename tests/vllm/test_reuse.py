@@ -54,11 +54,28 @@ def test_the_same_weights_in_another_folder_start_warm(keeper, dense, answer, tm
         assert generate(llm, [PROMPT]) == [(answer, CACHED)]
 
 
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_other_batch_limits_start_warm(request, client, keeper, kind):
+    model, cache = request.getfixturevalue(kind), f"limits-{kind}"
+    with engine(model, keeper, cache) as llm:
+        ((tokens, _),) = generate(llm, [PROMPT])
+        warm = generate(llm, [PROMPT])
+    assert warm[0][0] == tokens
+    assert warm[0][1] > 0
+    for requests, batch_tokens in (8, 192), (2, 64):
+        limits = {"max_num_seqs": requests, "max_num_batched_tokens": batch_tokens}
+        with engine(model, keeper, cache, **limits) as llm:
+            assert generate(llm, [PROMPT]) == warm
+        config = client.get_cache(cache).config
+        assert (config.max_requests, config.max_batch_tokens) == (requests, batch_tokens)
+
+
 @pytest.mark.parametrize(
     ("part", "flags", "environment"),
     [
         ("weights", {}, {}),
         ("model", {"hf_overrides": {"rms_norm_eps": 0.1}}, {}),
+        ("model", {"max_model_len": 128}, {}),
         ("weights, dtype", {"dtype": "bfloat16"}, {}),
         ("hashing", {"prefix_caching_hash_algo": "sha256_cbor"}, {}),
         ("hashing", {}, {"PYTHONHASHSEED": "7"}),

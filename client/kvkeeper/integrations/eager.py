@@ -15,9 +15,9 @@ from kvkeeper.kernels.backends.paged import AttentionMetadata
 from kvkeeper.kernels.backends.state import StateMetadata
 
 Mixer = Callable[..., Sequence[Tensor]]
-"""Takes one sequence's next tokens, its conv window and its temporal states.
+"""A recurrent layer. It takes one sequence's next tokens, its conv window and its temporal states.
 
-Returns its output, then the new window and states. It changes none of its arguments.
+It returns its output, then the new window and states. It changes none of its arguments.
 """
 
 
@@ -79,9 +79,9 @@ def recur(
     for request, tokens, first in _requests(meta):
         blocks, kept = indices[request], accepted[request] - 1
         state = [conv[blocks[0], kept : kept + width], *(t[blocks[kept]] for t in temporals)]
-        if first == 0:  # Blocks are not cleared.
+        if first == 0:  # A new block may hold anything.
             state = [torch.zeros_like(part) for part in state]
-        # The certain tokens run together, then each draft by itself.
+        # The tokens before the drafts run together, then each draft by itself.
         cuts = [tokens.start, *range(tokens.stop - drafts[request], tokens.stop + 1)]
         for draft, (start, stop) in enumerate(pairwise(cuts)):
             output[start:stop], *state = mixer(inputs[start:stop], *state)

@@ -13,9 +13,9 @@ Value = TypeVar("Value")
 _HASHED = "sha256:"
 
 MOST_ROW_BYTES = MAX_MESSAGE_BYTES // 2
-"""Of one step's new requests. The rest of the message is for what `max_batch_tokens` bounds."""
+"""The room for block ids of one step's new requests. The rest of a step needs the other half."""
 MOST_CONTEXT = 1 << 30
-"""A step's sequences may add up to twice this. The other half is for their outputs to grow into."""
+"""Admission stops at this many running tokens. The server allows twice that, so they can grow."""
 
 
 class ShortIds:
@@ -54,7 +54,10 @@ class ShortIds:
 
 
 class Admissions:
-    """Requests that share a long prefix need few blocks, so nothing in vLLM bounds their rows."""
+    """Limits how many requests one step admits, so that their block tables fit in its message.
+
+    vLLM has no such limit: requests that share a long prefix have long tables, but use few blocks.
+    """
 
     def __init__(self, block_sizes: Sequence[int], max_model_len: int, max_requests: int) -> None:
         row_bytes = 4 * sum(ceil_div(max_model_len, size) for size in block_sizes)

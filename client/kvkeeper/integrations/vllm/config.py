@@ -66,7 +66,7 @@ def _check(group: KVCacheGroup) -> None:
 
 
 def _layer_tensors(config: KVCacheConfig, vllm_config: VllmConfig) -> dict[str, Tensor]:
-    """vLLM's own views, of an arena that takes no memory."""
+    """Each layer's tensor as vLLM lays it out, on the meta device so that it takes no memory."""
     import torch
     from vllm.v1.kv_cache_interface import create_kv_cache_views
 
@@ -95,7 +95,7 @@ def _view(tensor: Tensor) -> pb.View:
 
 
 def _attention_group(group: KVCacheGroup, tensors: dict[str, Tensor]) -> pb.Group:
-    layers = [layer for layer in group.layer_names if layer in tensors]  # The others borrow.
+    layers = [layer for layer in group.layer_names if layer in tensors]  # The rest share these.
     views = [_view(tensors[layer]) for layer in layers]
     _, heads, _, channels = views[0].shape
     latent = group.kv_cache_specs[group.layer_names[0]].head_size_v == 0

@@ -12,7 +12,7 @@ from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 
 
 def fingerprint_of(worker: Any) -> str:
-    """Named digests, so that a refusal can say which one differs."""
+    """The fingerprint is a list of named digests, so that a refusal can say which one differs."""
     config = worker.vllm_config
     model, cache = config.model_config, config.cache_config
     architecture = model.hf_config.to_dict()
@@ -23,7 +23,7 @@ def fingerprint_of(worker: Any) -> str:
     parts = {
         "model": (
             architecture,
-            model.max_model_len,  # Some kinds of RoPE depend on it.
+            model.max_model_len,  # Some models choose their RoPE or their attention by it.
             model.disable_sliding_window,
             model.multimodal_config and model.multimodal_config.mm_processor_kwargs,
         ),

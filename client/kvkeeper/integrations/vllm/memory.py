@@ -23,7 +23,7 @@ _AUTO = -1
 
 
 def abandoned_cache(client: Client, name: str) -> Cache | None:
-    """The cache that an earlier engine has left, if there is one."""
+    """Waits until no engine uses the cache, and returns it. None if there is no such cache."""
     deadline = time.monotonic() + HANDOVER_SECONDS
     try:
         while (cache := client.get_cache(name)).status.workers:
@@ -48,20 +48,24 @@ def check_device(client: Client, device: torch.device) -> None:
 
 
 def arena_budget(worker: Any, available: int, existing: Cache | None) -> int:
-    """The bytes that vLLM shall plan its blocks in, given those that it has found for them."""
-    if existing:
-        if existing.config.arena_bytes > available:
-            logger.warning(
-                "kvkeeper's cache %r has %d bytes, but vLLM's budget now leaves only %d. "
-                "If memory runs out, delete the cache and start again.",
-                existing.name,
-                existing.config.arena_bytes,
-                available,
-            )
-        return existing.config.arena_bytes
+    """The bytes that vLLM is to plan its blocks in. Its profiling has found `available` ones."""
     config = worker.vllm_config
     groups = get_global_kv_cache_groups(config, [worker.get_kv_cache_layer_configs()])
     is_arena_alone = bool(worker.cache_config.kv_cache_memory_bytes)
+    if existing:
+        # The arena stays as it is, but the frames follow this engine's --max-num-seqs.
+        needed = existing.config.arena_bytes
+        if not is_arena_alone:
+            needed += _overhead(config, groups, existing.config.max_model_len)
+        if needed > available:
+            logger.warning(
+                "kvkeeper's cache %r needs %d bytes, but vLLM's budget now leaves only %d. "
+                "If memory runs out, delete the cache and start again.",
+                existing.name,
+                needed,
+                available,
+            )
+        return existing.config.arena_bytes
     if config.model_config.original_max_model_len == _AUTO:
         return _budget_for_fitted_length(config, groups, available, is_arena_alone)
     if is_arena_alone:
@@ -86,7 +90,7 @@ def _budget_for_fitted_length(
 
 
 def _overhead(config: Any, groups: list[Any], max_model_len: int) -> int:
-    """At least the server's frames and tables. Of the groups, only their block sizes matter."""
+    """An upper bound on the server's frames and tables. Of the groups, only block sizes matter."""
     scheduler = config.scheduler_config
     attention = Attention(num_kv_heads=1, head_size=1, dtype="int8")
     sketch = CacheConfig(

@@ -22,7 +22,7 @@ def register() -> None:
         if not (isinstance(additional, dict) and KEY in additional):
             return create(arguments, *args, **kwargs)
         check_version(version("vllm"))
-        if arguments.enable_extensible_kv_cache is None:  # On CUDA that means on.
+        if arguments.enable_extensible_kv_cache is None:  # On CUDA, vLLM would turn it on.
             arguments.enable_extensible_kv_cache = False
         config = create(arguments, *args, **kwargs)
         _switch_on(config)

@@ -1,4 +1,4 @@
-"""Reports frames done from a thread, so that vLLM's own never waits for the GPU."""
+"""Reports frames done from a thread, so that vLLM's thread never waits for the GPU."""
 
 import logging
 from collections import deque
@@ -46,7 +46,7 @@ def _logging_failure(function: Callable[..., None], *arguments: Any) -> None:
     try:
         function(*arguments)
     except Exception:
-        # An idle engine would not raise it until its next request.
+        # Log it now, since an idle engine would not raise it until its next request.
         logger.exception("kvkeeper could not report a step as done")
         raise
 

@@ -15,12 +15,12 @@ else:
 
 
 class Runner(Base):  # type: ignore[misc]
-    """Goes in front of the platform's runner class."""
+    """A mixin whose methods override those of the platform's runner class."""
 
     kvkeeper: Link
 
     def execute_model(self, output: Any, *args: Any, dummy_run: bool = False, **kwargs: Any) -> Any:
-        if not dummy_run:  # Those write the null block only.
+        if not dummy_run:  # A dummy run writes only the null block.
             self._submit(output)
         return super().execute_model(output, *args, dummy_run=dummy_run, **kwargs)
 
@@ -39,8 +39,8 @@ class Runner(Base):  # type: ignore[misc]
         slots = self.block_tables.get_dummy_slot_mappings(batch.num_tokens_after_padding)
         frame = self.kvkeeper.frame()
         for index, ours in enumerate(frame.groups):
-            columns = ceil_div(frame.max_seq_len, ours.group.block_size)
-            tables[index][: batch.num_reqs, :columns] = ours.block_table[:, :columns]
+            width = ceil_div(frame.max_seq_len, ours.group.block_size)
+            tables[index][: batch.num_reqs, :width] = ours.block_table[:, :width]
             if ours.group.HasField("attention"):
                 slots[index, : batch.num_tokens] = ours.slot_mapping
         return tables, slots

@@ -24,7 +24,7 @@ logger = init_logger("vllm.kvkeeper")
 
 
 def create_worker(vllm_config: Any, **kwargs: Any) -> Any:
-    """Stands in for vLLM's `worker_cls`, and extends the class that it replaced."""
+    """vLLM calls this as its `worker_cls`. It extends the class that vLLM would have used."""
     base = resolve_obj_by_qualname(vllm_config.additional_config[WORKER_KEY])
     return _extended(base, Worker)(vllm_config=vllm_config, **kwargs)
 
@@ -34,7 +34,7 @@ def _extended(base: type, front: type) -> type:
 
 
 class Worker(Base):  # type: ignore[misc]
-    """Goes in front of the platform's worker class."""
+    """A mixin whose methods override those of the platform's worker class."""
 
     _link: Link | None = None
     _fingerprint = ""
@@ -74,7 +74,9 @@ class Worker(Base):  # type: ignore[misc]
             external_states=True,
             model_fingerprint=self._fingerprint,
         )
-        self._client.create_cache(self._cache, config)
+        # This disconnects any engine on the cache, and one may have come while the weights loaded.
+        memory.abandoned_cache(self._client, self._cache)
+        self._client.configure_cache(self._cache, config)
         self._link = Link(self._client, self._cache, self._fingerprint)
         with private.allocating_from(self._link.arena.view(torch.int8)):
             super().initialize_from_config(kv_cache_config)
@@ -97,7 +99,7 @@ class Worker(Base):  # type: ignore[misc]
     def execute_model(self, output: Any) -> Any:
         if self._link and hasattr(output, "kvkeeper") and output.kvkeeper.was_reset:
             self._link.drop_index()
-            # A reset is all that we hear of weights that were changed behind vLLM's back.
+            # Code that changes the weights without vLLM's calls still resets the prefix cache.
             self._link.is_publishing = self._fingerprint.startswith(weights_of(self))
         return super().execute_model(output)
 
