@@ -63,9 +63,12 @@ class Programs:
         for cache in ("tutorial", "rank-0", "rank-1"):
             client.delete_cache(cache)
 
-    def test_planning(self, pages, monkeypatch):
+    def test_planning(self, pages, client, monkeypatch):
         monkeypatch.chdir(ROOT)
-        names = run_examples(pages["docs/planning.md"], View=View, **vars(kvkeeper.client))
+        given = {**vars(kvkeeper.client), "View": View, "client": client}
+        names = run_examples(pages["docs/planning.md"], **given)
+        with contextlib.suppress(NotFound):  # The released page makes no cache.
+            client.delete_cache("kept")
         assert names["planned"].bytes_per_token == 80 * 2 * 128
         assert resolve(names["config"]).groups[0].views == [names["view"]]
 
@@ -89,7 +92,7 @@ class Programs:
         assert capsys.readouterr().out == "first [7] True\n"
         assert names["allocation"].computed == 40
 
-    def test_a_dismissed_worker_attaches_again(self, pages, client):
+    def test_a_disconnected_worker_attaches_again(self, pages, client):
         def forward(frame):
             if frame.attachment == b"stall":
                 eventually(lambda: client.get_cache("llama").status.header.epoch == 2)

@@ -17,10 +17,18 @@ class TestPrograms(Programs):
     pass
 
 
-def test_links_lead_to_files(pages):
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)", page, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings(pages):
     for path, page in pages.items():
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page):
-            assert ((ROOT / path).parent / target).exists(), f"{path} links to {target}"
+        prose = re.sub(r"^```.*?^```", "", page, flags=re.M | re.S)
+        for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", prose):
+            target = (ROOT / path).parent / name if name else ROOT / path
+            assert target.exists(), f"{path} links to {name}"
+            assert not anchor or anchor in anchors_of(target.read_text()), f"{path}: #{anchor}"
 
 
 def test_the_readme_engine_answers_and_then_starts_warm(pages, monkeypatch):
