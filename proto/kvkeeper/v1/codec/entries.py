@@ -32,7 +32,7 @@ class Entries(NamedTuple):
         return cls(groups_, blocks_, tokens_, hashes_from(hashes))
 
     def to_message(self) -> IndexEntries:
-        payloads = map(np.ndarray.tobytes, (self.groups, self.blocks, self.num_tokens, self.hashes))
+        payloads = (field.tobytes() for field in (*self[:3], self.hashes))
         return IndexEntries.FromString(b"".join(map(sized, _ENTRY_TAGS.values(), payloads)))
 
 
