@@ -50,22 +50,22 @@ def decode_steps(config, seed=0):
     # A recurrent row has a further block for each draft.
     further = [0 if is_attention(group) else drafts for group in config.groups]
 
-    def blocks_at(id_, column):
+    def blocks_at(id_, index):
         return [
-            [first + (column + more) % (_OWN_BLOCKS + drafts)]
+            [first + (index + more) % (_OWN_BLOCKS + drafts)]
             for first, more in zip(own[id_], further, strict=True)
         ]
 
     rows, last = {}, {id_: (length - 1) // BLOCK_SIZE for id_, length in lengths.items()}
-    for id_, column in last.items():
+    for id_, index in last.items():
         rows[id_] = [
-            [1] * column + [first + (column + i) % (_OWN_BLOCKS + drafts) for i in range(1 + more)]
+            [1] * index + [first + (index + i) % (_OWN_BLOCKS + drafts) for i in range(1 + more)]
             for first, more in zip(own[id_], further, strict=True)
         ]
     yield Step(admit=lengths, blocks=rows)
     tokens, drafted = dict.fromkeys(lengths, 1 + drafts), dict.fromkeys(lengths, drafts)
     for done in range(0, MOST_STEPS - drafts, ACCEPTED if drafts else 1):
-        columns = {id_: (length + done + drafts) // BLOCK_SIZE for id_, length in lengths.items()}
-        blocks = {id_: blocks_at(id_, at) for id_, at in columns.items() if at > last[id_]}
-        last = columns
+        indices = {id_: (length + done + drafts) // BLOCK_SIZE for id_, length in lengths.items()}
+        blocks = {id_: blocks_at(id_, at) for id_, at in indices.items() if at > last[id_]}
+        last = indices
         yield Step(tokens, blocks=blocks, drafts=drafted if drafts else {})

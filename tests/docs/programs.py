@@ -42,9 +42,13 @@ def run_readme_engine(pages, monkeypatch, runs):
 class Programs:
     """A subclass supplies the fixture `pages`. tests/vllm runs the example of docs/vllm.md."""
 
+    OWN_PAGES = frozenset()
+    """The pages whose Python the subclass runs."""
+
     def test_every_page_with_python_is_run(self, pages):
         tested = ("allocator", "engine", "failures", "planning", "vllm")
         with_python = {path for path, page in pages.items() if examples(page)}
+        with_python -= self.OWN_PAGES
         assert with_python == {"README.md", *(f"docs/{name}.md" for name in tested)}
 
     def test_every_import_path_leads_somewhere(self, pages):

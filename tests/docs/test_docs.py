@@ -4,8 +4,10 @@ import re
 
 import pytest
 
-from tests.docs.pages import ROOT, current_pages
+from kvkeeper.client import Step
+from tests.docs.pages import ROOT, current_pages, run_examples
 from tests.docs.programs import Programs, run_readme_engine
+from tests.support.harness import attention, config, new_request
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +16,13 @@ def pages():
 
 
 class TestPrograms(Programs):
-    pass
+    OWN_PAGES = frozenset({"docs/architecture.md"})
+
+    def test_the_worked_step(self, pages, rig):
+        dense = rig(config(attention()))
+        dense.run(new_request("a", 20, [5, 9]))
+        names = {"Step": Step, "scheduler": dense.scheduler, "worker": dense.worker}
+        assert run_examples(pages["docs/architecture.md"], **names)["pending"].done()
 
 
 def anchors_of(page):

@@ -141,7 +141,7 @@ def test_every_kernels_key_covers_the_modules_that_define_what_it_can_use():
             assert not homes or homes & keys[module.__name__], f"{module.__name__}.{name}"
     assert "kvkeeper.config.limits" in keys["kvkeeper.kernels.validate.step"]
     assert "kvkeeper.ipc.frame_layout" in keys["kvkeeper.kernels.batch"]
-    assert "kvkeeper.v1.step_pb2" in keys["kvkeeper.server.session.scanner"]
+    assert "kvkeeper.v1.step_pb2" in keys["kvkeeper.server.session.step"]
     assert "kvkeeper.kernels.triton.frame" not in keys["kvkeeper.kernels.cpu.frame"]
 
 

@@ -110,8 +110,8 @@ def test_a_hit_on_what_the_same_step_computes_from_dropped_bytes_is_not_indexed(
     windowed.run(new_request("a", 4, [1]))
     client.drop_index(windowed.name)
     requests = {"b": (4, 12, [[0, 2, 3, 4]]), "c": (8, 4, [[1, 2, 3]])}
-    columns = ({id_: requests[id_][i] for id_ in order} for i in range(3))
-    windowed.run(Step(*columns, release=["a"], publish=[entry(4, 16)]))
+    fields = ({id_: requests[id_][i] for id_ in order} for i in range(3))
+    windowed.run(Step(*fields, release=["a"], publish=[entry(4, 16)]))
     assert windowed.scheduler.index() == []
 
 

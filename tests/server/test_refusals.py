@@ -46,7 +46,7 @@ RAW_SET_UP = {
 
 
 def grow_a(pages, states, tokens=1):
-    """The same step for the client and as raw columns."""
+    """The same step for the client and as raw fields."""
     raw = {"rows": [0, 1], "num_tokens": [tokens, 1], "appended_rows": [0]}
     raw |= {"appended_counts": [len(pages), len(states)], "appended_blocks": pages + states}
     return Step({"a": tokens, "b": 1}, blocks={"a": (pages, states)}), raw
@@ -71,7 +71,7 @@ def run_b(name, value, **raw):
     return Step({"b": 1})._replace(**{name: value}), {"rows": [1]} | (raw or {name: value})
 
 
-# Each is (the client's step, the raw columns, what the message says).
+# Each is (the client's step, the raw fields, what the message says).
 BOTH = {
     "block-past-the-pool": (*grow_a([64], [8]), "'a': appended_blocks: block 64 is out of range"),
     "negative-block": (*grow_a([7], [-1]), "'a': appended_blocks: block -1 is out of range"),
@@ -205,13 +205,13 @@ class Stub:
     def __init__(self, channel, name, worker):
         self.stub, self.name, self.worker = step_pb2_grpc.StepServiceStub(channel), name, worker
 
-    def send(self, columns):
-        request = step_pb2.RunStepRequest(cache=self.name, step=columns)
+    def send(self, fields):
+        request = step_pb2.RunStepRequest(cache=self.name, step=fields)
         return self.stub.RunStep.future(request, timeout=10)
 
     @contextlib.contextmanager
-    def step(self, columns):
-        call = self.send(columns)
+    def step(self, fields):
+        call = self.send(fields)
         frame = self.worker.next_frame(timeout=10)
         yield frame
         frame.done()
@@ -228,11 +228,11 @@ def stub(client):
 
 @pytest.mark.parametrize("name", BOTH | RAW_ONLY)
 def test_the_generated_stub_hears_why_and_nothing_changes(client, stub, name):
-    *_, columns, words = (BOTH | RAW_ONLY)[name]
+    *_, fields, words = (BOTH | RAW_ONLY)[name]
     with stub.step(RAW_SET_UP):
         stub.worker.arena.random_()
     before = everything(client, stub.name, stub.worker)
-    error = stub.send(columns).exception()
+    error = stub.send(fields).exception()
     assert error.code() is grpc.StatusCode.INVALID_ARGUMENT
     assert re.search(words, error.details())
     assert everything(client, stub.name, stub.worker) == before

@@ -71,9 +71,9 @@ def compare(frame, reference, tokens, is_external):
             width = ours.block_table.shape[1]
             assert ours.block_table.tolist() == [row + [0] * (width - len(row)) for row in rows]
         else:
-            columns = ((frame.seq_lens - 1) // ours.group.block_size).tolist()
+            indices = ((frame.seq_lens - 1) // ours.group.block_size).tolist()
             count = 1 + frame.config.max_drafts
-            expected = [row[at : at + count] for row, at in zip(rows, columns, strict=True)]
+            expected = [row[at : at + count] for row, at in zip(rows, indices, strict=True)]
             assert ours.state_indices.tolist() == expected
 
 

@@ -27,7 +27,9 @@ def resolve_group(config: pb.CacheConfig, index: int) -> None:
             )
     check_name(f"{field}.backend", group.backend)
     group.block_size = group.block_size or DEFAULT_BLOCK_SIZE
-    check_limit(f"the span of {field}.block_size", tokens_per_block(config, group), "MAX_MODEL_LEN")
+    check_limit(
+        f"{field}.block_size over all ranks", tokens_per_block(config, group), "MAX_MODEL_LEN"
+    )
     match group.WhichOneof("kind"):
         case "attention":
             _resolve_attention(config, group, f"{field}.attention")

@@ -1,4 +1,4 @@
-"""Ways to write to a peer without ever waiting for it."""
+"""Sends messages to a peer, which is a scheduler or a worker, without ever waiting for it."""
 
 import logging
 import socket
@@ -16,7 +16,7 @@ from kvkeeper.v1.step_pb2 import StepRefused, StreamStepsResponse
 logger = logging.getLogger(__name__)
 
 _MOST_UNREAD = 8 * MAX_STEPS_AHEAD
-"""More than a peer can be owed unless it keeps asking and never reads. It is then cut off."""
+"""A peer with this many unread messages keeps asking and never reads, so it is cut off."""
 
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 

@@ -185,8 +185,8 @@ def _check_replaceable(cache: Cache, config: CacheConfig, replaces_session: bool
     remedy = "delete it, or choose another name"
     if not fixed:
         remedy = f"configure it to keep its blocks, {remedy}"
-    elif replaces_session and cache.config.num_blocks != config.num_blocks:
-        remedy = f"ask for its {cache.config.num_blocks} blocks, {remedy}"
+    elif replaces_session and "num_blocks" in fixed and "fingerprint" not in fixed:
+        remedy = f"ask for its {cache.config.num_blocks} blocks, as plan(existing=) does, {remedy}"
     raise AlreadyExists(f"cache {cache.name!r} exists with another {differing}: {remedy}")
 
 

@@ -26,7 +26,7 @@ _HELLO_SECONDS = 5
 
 
 class LocalListener:
-    """One thread per connection, asleep in `recv`: the shortest way from a message to its work."""
+    """Each connection has a thread that sleeps in `recv`, and handles each message itself."""
 
     def __init__(
         self,

@@ -24,7 +24,7 @@ class ThreadPool(Executor):
         self._lock = threading.Lock()
         self._most_idle = _MOST_IDLE
         self._idle = 0
-        """Free threads less waiting jobs."""
+        """The number of free threads, minus that of the waiting jobs."""
         self._is_short = False
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:

@@ -1,8 +1,8 @@
-"""Who gets in by which door.
+"""Authentication for the TCP port and the Unix sockets.
 
-The socket folder takes the server's users. The TCP port takes the token and a client certificate,
-whichever are set. With neither it stays on loopback, and takes the server's users; it never
-opens where the kernel cannot name them.
+The sockets admit the server's own user, root and --socket-group. The TCP port asks for the token
+and a client certificate, whichever are set. With neither, it stays on loopback and admits the same
+users as the sockets, and it does not open where the kernel cannot name a connection's user.
 """
 
 import hmac
@@ -101,7 +101,7 @@ class Access(grpc.ServerInterceptor):
 
     def _note_denial(self, reason: str, who: str) -> None:
         count = self.denials[reason] = self.denials[reason] + 1
-        if count.bit_count() == 1:  # Ever more rarely, so that a stranger cannot flood the log.
+        if count.bit_count() == 1:  # It logs ever more rarely, so nobody can flood the log.
             logger.warning("denied %s by the %s check (denial %d)", who, reason, count)
 
 

@@ -42,7 +42,7 @@ FORMATS = {"text": _Text, "json": _Json}
 
 
 def set_up_logging(level: str, format_name: str) -> None:
-    """Libraries are heard from warnings up."""
+    """Other libraries log only their warnings and errors."""
     handler = logging.StreamHandler()
     handler.setFormatter(FORMATS[format_name]())
     logging.basicConfig(handlers=[handler], force=True)

@@ -1,10 +1,10 @@
-"""Tells a hung worker from a paused server."""
+"""The worker's time limit. A pause of the server itself does not count against the worker."""
 
 from time import perf_counter
 
 
 class Deadline:
-    """Counts only the time that the server has seen pass. Ask it ten times or more per limit."""
+    """Counts only the time that the server has seen pass. Call it ten times or more per limit."""
 
     def __init__(self) -> None:
         self._asked_at = self._since = self._waited = 0.0
